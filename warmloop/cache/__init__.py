@@ -1,0 +1,1 @@
+"""Pure cache decisions: hints, lifetimes, keep-alive and miss diagnosis."""

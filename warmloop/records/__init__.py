@@ -1,0 +1,1 @@
+"""The typed, versioned data that goes into history."""

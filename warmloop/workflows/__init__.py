@@ -1,0 +1,1 @@
+"""The deterministic side. No I/O and no vendor SDK."""
