@@ -95,7 +95,7 @@ class LLMProvider(ABC):
     def stream(
         self, request: Request, *, cache: PromptCacheHint | None = None
     ) -> AsyncIterator[Started | str | Reply]:
-        """Yield `Started`, then text as it comes, then the `Reply`. The engine prefers it where overridden."""
+        """Yield `Started`, then text as it comes, then the `Reply`. If overridden, the engine uses it."""
         raise NotImplementedError
 
     def traits(self, settings: Settings) -> Traits:
