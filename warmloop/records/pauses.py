@@ -9,8 +9,13 @@ Wait = Literal["tool", "approval", "turn"]
 
 
 class Pauses(Record):
-    """The latest pauses of each kind, oldest first, in seconds from one request's start to the next."""
+    """The latest long pauses of each kind, oldest first, in seconds from one request's start to the next."""
 
     tool: tuple[int, ...] = ()
     approval: tuple[int, ...] = ()
     turn: tuple[int, ...] = ()
+    count: int = 0
+    """How many pauses of any kind and length these were picked from."""
+
+    def of(self, wait: Wait) -> tuple[int, ...]:
+        return {"tool": self.tool, "approval": self.approval, "turn": self.turn}[wait]
