@@ -31,6 +31,8 @@ class Model:
     wants_reasoning: bool = False
     """Every assistant message must carry `reasoning_content`."""
     json_schema: bool = True
+    azure_in_memory: bool = False
+    """Azure keeps entries for minutes only, unless retention is asked for."""
 
 
 CLAUDE_TIERS = (Tier(seconds=300, write=1.25, renews=True), Tier(seconds=3_600, write=2.0, renews=True))
@@ -81,8 +83,8 @@ _TABLE = {
     r"gpt-6-[1-3]\b": replace(_GPT_5_6, read=0.05),
     r"gpt-(5-6|6)\b": _GPT_5_6,
     r"gpt-5-5\b": replace(_GPT_5, min_tokens=2_048, slack=2_048),
-    r"gpt-5\b": _GPT_5,
-    r"gpt-4-1\b": replace(_GPT_5, default_output=16_000, max_output=32_768, read=0.25),
+    r"gpt-5\b": replace(_GPT_5, azure_in_memory=True),
+    r"gpt-4-1\b": replace(_GPT_5, default_output=16_000, max_output=32_768, read=0.25, azure_in_memory=True),
     r"gpt-4o\b": replace(_GPT_4, max_output=16_384, read=0.5),
     r"gpt-(?!oss)|o\d\b": _ANY_GPT,
     r"gemini-4\b": _GEMINI_4,

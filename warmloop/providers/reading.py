@@ -125,6 +125,11 @@ def dig(value: Any, *path: str) -> Any:
     return value
 
 
+def first_choice(choices: list[Json] | None) -> Json:
+    """`extra_body` can ask for several answers, and a stream interleaves them."""
+    return next((choice for choice in choices or () if not choice.get("index")), {})
+
+
 def tool_call(call_id: object, name: object, arguments: object) -> ToolCall:
     """Arguments that came as text stay as they are."""
     text = arguments if isinstance(arguments, str) and arguments else dumps(arguments or {}).decode()
