@@ -21,6 +21,7 @@ from warmloop.testing.emulator.prompt import (
     as_message,
     digest,
     dumps,
+    parts_of,
     unpaired,
     without_old_reasoning,
 )
@@ -42,12 +43,6 @@ ERROR_TYPES = {
     529: "overloaded_error",
 }
 FIRST_API_VERSION = "2023-06-01"
-
-
-def _parts(content: str | list[Json] | None) -> list[Json]:
-    if not content:
-        return []
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
 def _unmarked(part: Json) -> Json:
@@ -79,7 +74,7 @@ def _block(role: Role, part: Json, path: str) -> Block:
             role, "call", dumps(value), part["id"], part["name"], value=value, marks=marks, path=path
         )
     if kind == "tool_result":
-        inner = _parts(part.get("content"))
+        inner = parts_of(part.get("content"))
         (text, media), failed = _content(inner), bool(part.get("is_error"))
         marks = claude.marks_of(*inner) + marks
         return Block(
@@ -100,9 +95,9 @@ def _definition(tool: Json, path: str) -> Block:
 
 def read(model: str, body: Json) -> Prompt:
     blocks = [_definition(tool, f"tools.{i}") for i, tool in enumerate(body.get("tools") or ())]
-    blocks += [_block("system", part, f"system.{i}") for i, part in enumerate(_parts(body.get("system")))]
+    blocks += [_block("system", part, f"system.{i}") for i, part in enumerate(parts_of(body.get("system")))]
     for i, message in enumerate(body["messages"]):
-        role, parts = message["role"], _parts(message["content"])
+        role, parts = message["role"], parts_of(message["content"])
         blocks += as_message(_block(role, part, f"messages.{i}.content.{j}") for j, part in enumerate(parts))
     schema = ((body.get("output_config") or {}).get("format") or {}).get("schema")
     return Prompt(model, blocks, schema, (body.get("tool_choice") or {}).get("type") != "none")

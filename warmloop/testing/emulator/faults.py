@@ -76,7 +76,10 @@ class Fault:
 
     @classmethod
     def lost_reply(cls) -> Self:
-        """The request takes effect, and then the connection drops."""
+        """The request takes effect, and then the connection drops. For Gemini's cache creation:
+
+        `emu.fail(Fault.lost_reply(), caches=True, when=lambda call: call.method == "POST")`
+        """
         return cls("lost_reply")
 
     @classmethod

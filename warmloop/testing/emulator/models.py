@@ -67,6 +67,10 @@ class Gpt:
         return self.version >= (6, 2)
 
 
+def is_openai(model: str) -> bool:
+    return bool(re.match(r"gpt-\d|o\d", model))
+
+
 def gpt(model: str) -> Gpt:
     version = _version("gpt-", model, (4, 1))
     return Gpt(

@@ -78,6 +78,13 @@ class Block:
             self.meaning = sha256(encode(label + canonical(self.value))).digest()
 
 
+def parts_of(content: str | list[Json] | None) -> list[Json]:
+    """A plain string is the same prompt as one text part."""
+    if not content:
+        return []
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
 def setting(*values: object) -> Block:
     """A block that the model does not see, but that ends a cached prefix when it changes."""
     return Block("system", "setting", canonical(values))
@@ -156,7 +163,9 @@ class Message:
             parsed = Call(block.name, block.text).parsed
             self.calls.append(Call(block.name, block.text if parsed is None else parsed, block.id))
         elif block.kind != "reasoning":
-            self.text += "\n\n" + block.text if self.text and block.text else block.text
+            # The assistant's parts may be the deltas of one text.
+            apart = self.text and block.text and self.role != "assistant"
+            self.text += "\n\n" + block.text if apart else block.text
             self.media += [item.type for item in block.media]
 
 

@@ -39,9 +39,15 @@ class Endpoint(ABC):
         """On Google's cloud it is the project and the region, since tokens come and go."""
         return digest(self.exchange.vendor, self.route.get("project") or self.key)
 
+    def open(self) -> None:
+        self.body = self.exchange.json if self.exchange.body else {}
+
     def authenticate(self) -> None:
         if not self.key:
             raise self.rejection(Fault.bad_key())
+
+    def size(self, blocks: Sequence[Block]) -> int:
+        return round(sum(block.tokens for block in blocks) * self.state.token_scale)
 
     def rejection(self, fault: Fault) -> Rejected:
         if fault.kind == "bad_request":
@@ -98,7 +104,7 @@ class Protocol(Endpoint):
     def events(self, reply: Json) -> Iterator[Json]: ...
 
     def open(self) -> None:
-        self.body = self.exchange.json
+        super().open()
         self.prompt = self.exchange.open(self.body, self.reader())
         self.blocks = self.prompt.blocks
         self.window = self.state.window or self.window
@@ -131,9 +137,6 @@ class Protocol(Endpoint):
             rival = self.state.entries.get(key)
             if rival is None or rival.expires <= entry.expires:
                 self.state.entries.put(key, entry)
-
-    def size(self, blocks: Sequence[Block]) -> int:
-        return round(sum(block.tokens for block in blocks) * self.state.token_scale)
 
     def prefix(self, blocks: Sequence[Block], *scope: object) -> Prefix:
         return Prefix(digest(self.account, self.model, *scope), blocks, self.state.token_scale)
