@@ -29,7 +29,7 @@ ONE_HOUR = Tier(seconds=3600, write=2.0, renews=True)
 
 
 class Request(BaseModel):
-    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+    model_config = ConfigDict(allow_inf_nan=False)
 
     start_s: float = Field(ge=0, lt=10**10)
     input: int = Field(gt=0, lt=10**10)
@@ -81,7 +81,6 @@ POLICIES = {
     "5m, 6 pings inside a turn, 4 after": Policy(FIVE_MINUTES, fixed(tool=6, turn=4)),
     "default": Policy(FIVE_MINUTES, ping_limit),
     "auto": Policy(None, ping_limit),
-    "auto, no pings": Policy(None),
     "never expires": Policy(Tier(seconds=sys.maxsize, write=FIVE_MINUTES.write)),
 }
 

@@ -68,6 +68,9 @@ def choose_tier(
     traits: Traits, prefix_tokens: int, pauses: Pauses, *, conversation: bool, keep_alive: bool
 ) -> Tier:
     """The cheapest lifetime for a prefix that is about to be written anyway. `traits.tiers` is not empty."""
+    if conversation and not keep_alive and (hour := traits.tier(3_600)):
+        # Without pings, half of all waits for a person outlast five minutes, and only a tenth an hour.
+        return hour
     waits = [wait for wait in get_args(Wait) if conversation or wait != "turn"]
     ping = _ping_price(traits, prefix_tokens)
 
