@@ -1,11 +1,15 @@
 """A conversation through each real SDK, which sends every reply back as the vendor asks."""
 
+import ssl
+
 import anthropic
 import openai
 from google import genai
 from google.oauth2.credentials import Credentials
 
 SYSTEM = "Answer from the handbook. " * 1400
+NO_ROOTS = {"verify": ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)}
+"""Nothing here uses TLS, and loading the root certificates for each client is slow."""
 SCHEMA = {"type": "object", "properties": {"z": {"type": "integer"}, "a": {"type": "integer"}}}
 
 
@@ -171,8 +175,12 @@ class OpenRouter(Chat):
 
 
 class Gemini(Talk):
+    def http_options(self):
+        both = NO_ROOTS | {"ssl": NO_ROOTS["verify"]}
+        return {"base_url": self.emu.base_url("gemini"), "client_args": NO_ROOTS, "async_client_args": both}
+
     def connect(self, key):
-        options = {"base_url": self.emu.base_url("gemini"), "api_version": "v1beta"}
+        options = self.http_options() | {"api_version": "v1beta"}
         return genai.Client(vertexai=False, api_key=key, http_options=options)
 
     def ask(self, words, **options):
@@ -210,7 +218,7 @@ class VertexGemini(Gemini):
             project=key,
             location="us-central1",
             credentials=Credentials("token"),
-            http_options={"base_url": self.emu.base_url("gemini")},
+            http_options=self.http_options(),
         )
 
 

@@ -40,8 +40,9 @@ def _message(marks_of: Marks, message: Json, path: str) -> list[Block]:
 
 
 def _definition(marks_of: Marks, tool: Json, path: str) -> Block:
-    spec, marks = tool["function"], marks_of(tool)
-    return Block("system", "definition", dumps(spec), name=spec["name"], value=spec, marks=marks, path=path)
+    spec = tool.get("function", tool)
+    name, marks = spec.get("name", ""), marks_of(tool)
+    return Block("system", "definition", dumps(spec), name=name, value=spec, marks=marks, path=path)
 
 
 def read(marks_of: Marks, body: Json) -> Prompt:
@@ -199,7 +200,7 @@ class Compatible(Chat):
             raise Rejected("This response_format type is unavailable now")
         if not (self.thinks and body.get("tools")):
             return
-        if body.get("tool_choice", "auto") not in ("auto", "none"):
+        if body.get("tool_choice") not in (None, "auto", "none"):
             raise Rejected("Thinking mode does not support this tool_choice")
         if any(m["role"] == "assistant" and m.get("reasoning_content") is None for m in body["messages"]):
             raise Rejected("The `reasoning_content` in the thinking mode must be passed back to the API.")

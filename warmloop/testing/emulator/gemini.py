@@ -84,7 +84,8 @@ def _media(part: Json) -> list[Media]:
 def read_blocks(body: Json) -> list[Block]:
     parts = get(body, "systemInstruction", "parts") or ()
     blocks = [_block("system", part, "system_instruction") for part in parts]
-    for tool in body.get("tools") or ():
+    tools = body.get("tools") or []
+    for tool in [tools] if isinstance(tools, dict) else tools:
         specs = get(tool, "functionDeclarations") or [tool]
         blocks += [Block("system", "definition", dumps(spec), name=spec.get("name", "")) for spec in specs]
     for i, content in enumerate(body.get("contents") or ()):

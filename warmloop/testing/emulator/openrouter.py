@@ -182,8 +182,10 @@ class OpenRouter(Chat):
     def error_body(self, error: Rejected) -> Json:
         if error.code != NESTED:
             return {"error": {"code": error.status, "message": error.message}}
-        raw = anthropic.error_body(Rejected(error.message, error.status))
-        metadata = {"provider_name": UPSTREAMS.get(self.maker, OTHER_UPSTREAMS)[0], "raw": dumps(raw)}
+        raw = error.message
+        if self.maker == "anthropic":
+            raw = dumps(anthropic.error_body(Rejected(raw, error.status)))
+        metadata = {"provider_name": UPSTREAMS.get(self.maker, OTHER_UPSTREAMS)[0], "raw": raw}
         return {"error": {"code": error.status, "message": "Provider returned error", "metadata": metadata}}
 
     def error_event(self, error: Rejected, *, started: bool) -> Json:

@@ -47,7 +47,8 @@ def _item(item: Json, path: str) -> list[Block]:
     if kind != "message":
         return [setting(item)]
     role, phase = openai.ROLES[item["role"]], item.get("phase") or ""
-    return [openai.content_block(role, p, openai.marks_of(p), path, phase) for p in parts_of(item["content"])]
+    parts = parts_of(item["content"]) or [{"type": "text"}]
+    return [openai.content_block(role, part, openai.marks_of(part), path, phase) for part in parts]
 
 
 def read_items(items: str | list[Json]) -> list[Block]:
