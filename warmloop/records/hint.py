@@ -2,9 +2,18 @@
 
 from typing import Annotated, Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import BeforeValidator, ConfigDict, Field
 
 from warmloop.records.base import Record
+
+MAX_TTL_SECONDS = 7 * 86_400
+
+
+def _lifetime(value: object) -> object:
+    number = isinstance(value, int | float) and not isinstance(value, bool)
+    if value in (None, "auto") or (number and 1 <= value <= MAX_TTL_SECONDS):  # type: ignore[operator]
+        return value
+    raise ValueError(f'a lifetime is None, "auto" or 1 to {MAX_TTL_SECONDS:,} seconds, not {value!r}')
 
 
 class PromptCachePolicy(Record):
@@ -12,7 +21,7 @@ class PromptCachePolicy(Record):
 
     model_config = ConfigDict(extra="forbid", hide_input_in_errors=True)
 
-    ttl_seconds: Annotated[int, Field(gt=0, le=7 * 86_400)] | Literal["auto"] | None = None
+    ttl_seconds: Annotated[int | Literal["auto"] | None, BeforeValidator(_lifetime)] = None
     """`None` is the vendor's lifetime, and `"auto"` lets the engine choose."""
     cache_history: bool = True
     """`False` caches the tools and the system prompt only."""

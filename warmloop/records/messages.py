@@ -2,10 +2,11 @@
 
 import base64
 import mimetypes
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal, Self, get_args
 
-from warmloop.records.base import Record
+from warmloop.records.base import Record, clean
 
 MediaType = Literal["image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf"]
 
@@ -67,3 +68,28 @@ class Message(Record):
     @property
     def text(self) -> str:
         return "".join(part for part in self.content if isinstance(part, str))
+
+
+def user_message(text: str) -> Message:
+    return Message(role="user", content=(text,))
+
+
+def tool_message(
+    call_id: str, name: str, parts: Iterable[str | Media], *, is_error: bool = False, max_text: int = 2_000
+) -> Message:
+    """A tool's result, with its text cut to `max_text` bytes in all."""
+    content: list[str | Media] = []
+    total = 0
+    for part in parts:
+        if isinstance(part, str):
+            data = clean(part).encode()
+            if total < max_text:
+                content.append(data[: max_text - total].decode(errors="ignore"))
+            total += len(data)
+        else:
+            content.append(part)
+    if total > max_text:
+        content.append(
+            f"\n[Cut: this result has {total:,} bytes, and only the first {max_text:,} are shown.]"
+        )
+    return Message(role="tool", content=tuple(content), call_id=call_id, name=name, is_error=is_error)

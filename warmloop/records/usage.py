@@ -66,3 +66,7 @@ class Prices(Record):
     cache_write: NonNegativeFloat | None = None
     cache_write_long: NonNegativeFloat | None = None
     storage_per_hour: NonNegativeFloat | None = None
+
+
+def dollars(amount: float | None) -> str:
+    return "unknown" if amount is None else f"{'-' if amount < -0.00005 else ''}${abs(amount):,.4f}"
