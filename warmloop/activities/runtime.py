@@ -1,0 +1,69 @@
+"""What every activity does beside its job: heartbeats, and getting large things into history."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from temporalio import activity
+from temporalio.client import WorkflowHandle
+from temporalio.exceptions import ApplicationError
+
+from warmloop.activities.history import Run
+from warmloop.records import names
+from warmloop.records.transcript import Parcel, chunk, chunk_count
+from warmloop.records.wire import encode
+
+
+def this_run() -> Run:
+    info = activity.info()
+    return Run(
+        activity.client(),
+        info.workflow_id or "",
+        info.workflow_run_id or "",
+        info.workflow_type or "",
+        info.task_queue,
+    )
+
+
+def own_handle() -> WorkflowHandle[Any, Any]:
+    run = this_run()
+    return run.client.get_workflow_handle(run.workflow_id, run_id=run.run_id)
+
+
+@contextlib.contextmanager
+def heartbeats(beat: Callable[[], None] = activity.heartbeat) -> Iterator[None]:
+    """Beat from a timer, so that silent work stays alive and a quick call sends none."""
+    info, loop = activity.info(), asyncio.get_running_loop()
+    if info.is_local or not info.heartbeat_timeout:
+        yield
+        return
+    interval = info.heartbeat_timeout.total_seconds() / 4
+
+    timer: asyncio.TimerHandle
+
+    def tick() -> None:
+        nonlocal timer
+        timer = loop.call_later(interval, tick)
+        beat()
+
+    timer = loop.call_later(interval, tick)
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
+async def upload(handle: WorkflowHandle[Any, Any], parcel_id: str, parcel: Parcel) -> None:
+    """Put what no payload can hold into a run's history, as signals."""
+    data = parcel.compact()
+    for index in range(chunk_count(data)):
+        await handle.signal(names.CHUNK, encode(chunk(parcel_id, data, index)))
+
+
+def too_large_for_inline() -> ApplicationError:
+    return ApplicationError("The result goes by a regular activity", type=names.TOO_LARGE, non_retryable=True)
+
+
+def permanent(message: str, kind: str, *details: Any) -> ApplicationError:
+    return ApplicationError(message, *details, type=kind, non_retryable=True)
