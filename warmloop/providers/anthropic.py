@@ -51,7 +51,7 @@ class AnthropicProvider(RemoteProvider):
     ) -> None:
         if client is None:
             options = _client_options(api_key, base_url, headers)
-            self._clients = Clients(lambda: anthropic.AsyncAnthropic(**options), lambda made: made._client)
+            self._clients = Clients(lambda: _connect(options), lambda made: made._client)
         else:
             check_supplied(
                 inspect.iscoroutinefunction(getattr(client, "post", None)), api_key, base_url, headers
@@ -59,8 +59,6 @@ class AnthropicProvider(RemoteProvider):
             self._clients = Clients(lambda: client, lambda made: made._client)
         first = self._clients.first
         self._first_party = type(first) is anthropic.AsyncAnthropic
-        if client is None and not (first.api_key or first.auth_token or first.credentials):
-            raise ConfigError("No API key was found. Set ANTHROPIC_API_KEY, or pass api_key")
         bedrock = isinstance(first, anthropic.AsyncAnthropicBedrock | anthropic.AsyncAnthropicBedrockMantle)
         vertex = isinstance(first, anthropic.AsyncAnthropicVertex)
         self._seller = "aws" if bedrock else "google" if vertex else "anthropic"
@@ -123,6 +121,16 @@ class AnthropicProvider(RemoteProvider):
                     yield event
         except anthropic.APIStatusError as error:
             raise Failure(error.status_code, error.body or error.message, error.response.headers) from None
+
+
+def _connect(options: Json) -> anthropic.AsyncAnthropic:
+    try:
+        client = anthropic.AsyncAnthropic(**options)
+    except anthropic.AnthropicError as error:
+        raise ConfigError(f"The Anthropic client could not be made: {error}") from None
+    if not ((client.api_key or client.auth_token or "").strip() or client.credentials):
+        raise ConfigError("No API key was found. Set ANTHROPIC_API_KEY, or pass api_key")
+    return client
 
 
 def _client_options(api_key: str | None, base_url: str | None, headers: Mapping[str, str] | None) -> Json:

@@ -32,6 +32,8 @@ _MAX_LIST_PAGES = 10
 _MIN_VERTEX_TTL = 60
 _MAX_TTL = 7 * 86_400
 _IDLE_SECONDS = 600.0
+# As in the other SDKs. httpx2's default would queue every call past the hundredth.
+_LIMITS = httpx2.Limits(max_connections=1_000, max_keepalive_connections=100)
 _ONCE = types.HttpOptions(retry_options=types.HttpRetryOptions(attempts=1))
 # Caches exist only in v1beta, and the SDK defaults to v1.
 _BETA = types.HttpOptions(api_version="v1beta")
@@ -143,6 +145,9 @@ class GeminiProvider(RemoteProvider, PrefixStore):
         held = gemini_api.prefix(request, self._model(request.settings))
         if not held:
             raise CacheRefused("There is no system prompt and no tool to upload", field=gemini_api.STORED)
+        if self._vertex:
+            # Vertex refuses a cache with no user entry.
+            held["contents"] = [{"role": "user", "parts": [{"text": "."}]}]
         model = _transformers.t_caches_model(self._clients.first._api_client, self._path(request.settings))
         with self._classified():
             try:
@@ -210,7 +215,7 @@ class GeminiProvider(RemoteProvider, PrefixStore):
 def _connect(vertex: bool, key: str | None, url: str, headers: dict[str, str]) -> genai.Client:
     # On aiohttp, which the SDK would pick, a timeout covers the whole reply and not a silence in it.
     options = types.HttpOptions(
-        base_url=url or None, headers=headers, httpx_async_client=httpx2.AsyncClient()
+        base_url=url or None, headers=headers, httpx_async_client=httpx2.AsyncClient(limits=_LIMITS)
     )
     try:
         return genai.Client(vertexai=vertex, api_key=key, http_options=options)

@@ -174,6 +174,7 @@ class GeminiReader(Reader):
         if self._ending.get("finishReason") != "CONTINUATION" or not token:
             return ""
         self._earlier = self.usage()
+        # Not empty, so that a failure of the next request still reports what the earlier ones used.
         self._ending, self.counts = {}, {"promptTokenCount": 0}
         return token
 

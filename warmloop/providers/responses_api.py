@@ -172,8 +172,8 @@ class ResponsesReader(gpt.GptReader):
                 self._items.append(event["item"])
             case "response.completed" | "response.incomplete" | "response.failed" | "response.cancelled":
                 return self._finish({"status": kind.removeprefix("response."), **event["response"]})
-            case None:
-                return self._finish(event)
+            case None if "output" in event:
+                return self._finish(event | {"status": event.get("status") or "completed"})
         return ""
 
     def _finish(self, response: Json) -> str:
@@ -191,7 +191,7 @@ class ResponsesReader(gpt.GptReader):
             raise cut_short()
         reason = dig(response, "incomplete_details", "reason") or response["status"]
         stop = _INCOMPLETE.get(reason)
-        if response["status"] == "completed":
+        if reason in ("completed", "complete"):
             stop = "end"
             if any(part.get("type") == "refusal" for part in _parts(self._items)):
                 stop, reason = "refusal", "refusal"

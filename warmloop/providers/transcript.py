@@ -40,7 +40,7 @@ class Transcript:
         marked: Collection[int] = (),
         mark: Callable[[Json], object] = id,
     ) -> list[bytes]:
-        """The protocol's list of messages. `mark` edits the last item of each marked message."""
+        """The protocol's list of messages. `mark` edits the item that ends at each marked message."""
         if tail.strip():
             messages = [*messages, Message(role="user", content=(tail,))]
         items: list[bytes] = []
@@ -49,10 +49,6 @@ class Transcript:
         previous = _BLANK
         for index, message in enumerate(messages or [_BLANK]):
             data, media, _ = self._known.get(id(message)) or self._learn(message)
-            if index in marked:
-                fresh = self._encode(message)
-                mark(fresh[-1])
-                data = dumps(fresh)[1:-1]
             role = message.role
             if role == "tool":
                 results.append(data)
@@ -62,6 +58,11 @@ class Transcript:
                 if results or role == "assistant":
                     items += self._close(previous, results, attached)
                 items.append(data)
+            if index in marked:
+                # Attachments follow the results, so the stable prefix ends with them.
+                ending = attached or results or items
+                mark(last := loads(ending[-1]))
+                ending[-1] = dumps(last)
             previous = message
         return items + self._close(previous, results, attached)
 
