@@ -1,0 +1,3 @@
+from warmloop.cli import main
+
+main()
