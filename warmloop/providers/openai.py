@@ -125,7 +125,7 @@ class OpenAIProvider(_OpenAISdk):
     def _build(self, request: Request, hint: PromptCacheHint | None, stream: bool) -> Reader:
         model, chain = self._model(request.settings), responses_api.can_chain(request)
         call = responses_api.build(request, hint, model, stream=stream, chain=chain)
-        limit = max(request.settings.max_output_tokens or model.default_output, gpt.MIN_OUTPUT_TOKENS)
+        limit = responses_api.output_limit(request.settings, model)
         return responses_api.ResponsesReader(call, None if model.vendor else limit)
 
     async def _events(

@@ -75,8 +75,12 @@ def lost_chain(failure: Failure) -> bool:
     return failure.status in (400, 404, 422) and any(sign in failure.text for sign in signs)
 
 
+def output_limit(settings: Settings, model: Model) -> int:
+    return max(settings.max_output_tokens or model.default_output, gpt.MIN_OUTPUT_TOKENS)
+
+
 def _options(settings: Settings, model: Model) -> Json:
-    limit = max(settings.max_output_tokens or model.default_output, gpt.MIN_OUTPUT_TOKENS)
+    limit = output_limit(settings, model)
     options: Json = {"model": settings.model, "store": settings.chain_responses, "max_output_tokens": limit}
     if settings.reasoning_effort:
         options["reasoning"] = {"effort": settings.reasoning_effort}
