@@ -14,7 +14,7 @@ from warmloop.records.calls import Attempts, ModelCall, ModelResult, Recorded, R
 from warmloop.records.messages import Message
 from warmloop.records.run import LastRequest, State, Turn
 from warmloop.records.transcript import Cursor, ref
-from warmloop.workflows import display
+from warmloop.workflows import display, meters
 from warmloop.workflows.steps import now, perform
 
 # Far more than `Limits.retry_for` allows for vendor errors. It bounds a call that kills its worker.
@@ -77,6 +77,7 @@ class Model:
         state, limits, ping = self.state, self.state.plan.limits, call.purpose == "ping"
         if not ping:
             self.check_cancelled()
+        last = state.last
         try:
             result = await perform(
                 names.PING if ping else names.MODEL,
@@ -91,6 +92,7 @@ class Model:
         except FailureError as error:
             state.spend(_attempts(error).used)
             raise
+        meters.count(state.plan, call, result, last)
         state.spend(result.billed, steps=0 if ping else 1)
         state.step += not ping
         refused = (drop.field for drop in result.cache.dropped if drop.lasting)
