@@ -77,6 +77,10 @@ class RemoteProvider(LLMProvider):
         # A ping has nothing to stream, and Anthropic refuses to stream one.
         return self._exchange(request, cache, stream=not request.ping)
 
+    def preview(self, request: Request, hint: PromptCacheHint | None) -> bytes:
+        """The body that `stream` would send."""
+        return self._build(request, hint, not request.ping).call.body
+
     async def _exchange(
         self, request: Request, hint: PromptCacheHint | None, *, stream: bool
     ) -> AsyncGenerator[Started | str | Reply, None]:
