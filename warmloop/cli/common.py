@@ -2,8 +2,10 @@
 
 import contextlib
 import importlib
+import json
 import os
 import re
+import shlex
 import sys
 from collections.abc import Coroutine, Iterator
 from pathlib import Path
@@ -32,6 +34,7 @@ Codec = Annotated[
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 RunId = Annotated[str, typer.Argument(metavar="ID", help="The id of a run or conversation.")]
+Wait = Annotated[bool, typer.Option("--wait", help="Wait for the answer.")]
 Target = Annotated[str, typer.Argument(metavar="APP:AGENT", help="A module or a file, and a name in it.")]
 
 # Controls but for tab and newline, line separators, marks that reorder text, and lone surrogates.
@@ -51,6 +54,20 @@ def safe_line(text: str) -> str:
 def note(text: str) -> None:
     """One line on standard error."""
     print(safe_line(text), file=sys.stderr, flush=True)
+
+
+def command(name: str, *arguments: str, **options: str | None) -> str:
+    """A command line that is safe to paste, also when a model chose one of its words."""
+    named = [word for option, value in options.items() if value for word in (f"--{option}", value)]
+    dashed = any(word.startswith("-") for word in arguments)
+    return shlex.join(["warmloop", name, *([*named, "--", *arguments] if dashed else [*arguments, *named])])
+
+
+def print_json(value: Any) -> None:
+    from pydantic_core import to_jsonable_python
+
+    # In ASCII, so that no control character goes out raw.
+    print(json.dumps(to_jsonable_python(value)), flush=True)
 
 
 @contextlib.contextmanager
@@ -76,6 +93,9 @@ def execute(work: Coroutine[Any, Any, T]) -> T:
     """Run a command's coroutine. Ctrl-C cancels it."""
     import asyncio
 
+    from warmloop.cli import logs
+
+    logs.for_command()
     with reported():
         return asyncio.run(work)
 
@@ -127,6 +147,17 @@ def load_agent(target: str) -> "Agent":
         if not isinstance(found := load(target), Agent):
             raise ConfigError(f"{target} must be an Agent, not {type(found).__name__}")
         return found
+
+
+def load_served(target: str) -> "Agent":
+    """An agent that this process can serve. A missing key is reported before any server is started."""
+    from warmloop.hosting import HostedAgent, family
+
+    agent = load_agent(target)
+    with reported():
+        for member in family([agent]).values():
+            HostedAgent(member)
+    return agent
 
 
 async def connect(codec: str | None, **options: Any) -> "Client":

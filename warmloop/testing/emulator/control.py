@@ -23,7 +23,7 @@ BASE_PATHS = {
 
 
 class Emulator(Server):
-    """Every vendor on one loopback port, served from a thread of its own while the `with` block lasts.
+    """Every vendor on one port, on loopback by default, served from a thread while the `with` block lasts.
 
     `speed` is emulated seconds per real second, and 0 stops the clock. `window` overrides every model's
     context window. `latency` is the real seconds before a response begins. Without `keep_bodies`, a
@@ -37,16 +37,17 @@ class Emulator(Server):
         speed: float = 1.0,
         window: int | None = None,
         latency: float = 0.0,
+        host: str = "127.0.0.1",
         port: int = 0,
         keep_bodies: bool = True,
     ) -> None:
         if speed < 0 or latency < 0 or (window is not None and window < 1):
             raise ValueError("speed and latency cannot be negative, and a window holds at least one token.")
         super().__init__(script, speed, window, latency, keep_bodies)
-        self.port = port
+        self.host, self.port = host, port
 
     def __enter__(self) -> Self:
-        listener = socket.create_server(("127.0.0.1", self.port), backlog=1024)
+        listener = socket.create_server((self.host, self.port), backlog=1024)
         self.port = listener.getsockname()[1]
         self._loop = asyncio.new_event_loop()
         self._closing = asyncio.Event()
@@ -83,7 +84,8 @@ class Emulator(Server):
 
     @property
     def url(self) -> str:
-        return f"http://127.0.0.1:{self.port}"
+        # The wildcard is an address to listen on, not one to call.
+        return f"http://{'127.0.0.1' if self.host == '0.0.0.0' else self.host}:{self.port}"
 
     def base_url(self, vendor: str) -> str:
         """What to give that vendor's SDK. Bedrock and Vertex clients take the model maker's address."""
