@@ -59,24 +59,25 @@ def test_no_path_reaches_them(guarded, tmp_path):
 
 
 def test_the_repositorys_rules_hold_in_a_subfolder_unless_they_ignore_all_of_it(tmp_path):
-    files = {".git/info/exclude": "mine", ".gitignore": "*.key\nout/", "out/a": ""}
+    files = {".git/info/exclude": "mine", ".gitignore": "*.key\nout/", "out/in/a.key": ""}
     fill(tmp_path, files | dict.fromkeys(["src/a.key", "src/mine", "src/a.py"], ""))
     assert names(Reader(Folder(tmp_path / "src"))) == ["a.py"]
-    assert names(Reader(Folder(tmp_path / "out"))) == ["a"]
+    assert names(Reader(Folder(tmp_path / "out/in"))) == ["a.key"]
 
 
 @pytest.mark.skipif(not shutil.which("git"), reason="git is the reference")
 @pytest.mark.parametrize("seed", range(20))
-def test_nothing_that_git_ignores_is_listed(tmp_path, seed):
+def test_what_is_ignored_is_what_git_ignores(tmp_path, seed):
     pick = random.Random(seed)
-    patterns = ["a", "/a", "a/", "*.x", "!*.x", "b/*", "!b/c.x", "**/c.x", "!a", "a/**", "*", "!*/", "b/d"]
+    patterns = ["a", "/a", "a/", "*.x", "b/*", "**/c.x", "a/**", "*", "*/", "b/d", "a/**/", "b ", "d"]
+    patterns += [f"!{pattern}" for pattern in patterns]
     dirs = ["", "a/", "b/", "a/b/", "b/a/"]
     files = {folder + name: "" for folder in dirs for name in ("c.x", "d")}
-    reader = fill(tmp_path, files | {f"{d}.gitignore": "\n".join(pick.sample(patterns, 2)) for d in dirs[:3]})
+    reader = fill(tmp_path, files | {f"{d}.gitignore": "\n".join(pick.sample(patterns, 3)) for d in dirs[:3]})
     subprocess.run(["git", "init", "-q"], cwd=tmp_path, check=True)
     listing = ["git", "ls-files", "--others", "--exclude-per-directory=.gitignore"]
     kept = subprocess.check_output(listing, cwd=tmp_path, text=True).split()
-    assert set(names(reader)) - {""} <= set(kept)
+    assert set(names(reader)) - {""} == {name for name in kept if ".gitignore" not in name}
 
 
 def test_odd_files_are_read_as_far_as_they_are_text(tmp_path):

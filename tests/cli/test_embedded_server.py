@@ -20,7 +20,7 @@ def test_it_starts_once_is_shared_and_keeps_its_runs(own_server):
     with Process("dev") as first, Process("dev") as second:
         assert first.wait() == second.wait() == 0
     assert first.out == second.out and str(server.home()) in first.out
-    assert (first.err + second.err).count("server_started") == 1
+    assert (first.err + second.err).count("Started the embedded") == 1
     running = asyncio.run(server.ensure())
     assert running.address in first.out and running.ui_url in first.out
     assert asyncio.run(retention_days()) == 30

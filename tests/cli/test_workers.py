@@ -1,5 +1,6 @@
 import asyncio
 import json
+import logging
 import signal
 import subprocess
 import sys
@@ -11,6 +12,8 @@ from tests.cli import apps
 from tests.cli.driving import APP, PATIENCE, Process, error_of, eventually, invoke
 from tests.support.runs import unique
 from warmloop import server
+from warmloop.cli import logs
+from warmloop.logs import logger
 from warmloop.testing import Emulator, Fault
 
 PLAIN_CLIENT = """
@@ -162,3 +165,18 @@ def test_the_emulator_and_the_demo_agent_make_a_stack_with_no_key(temporal, tmp_
             for process in (worker, emulator):
                 process.child.send_signal(signal.SIGTERM)
                 assert process.wait() == 0
+
+
+@pytest.mark.parametrize("as_json", [True, False])
+def test_a_logged_traceback_shows_no_locals_secrets_or_escape_codes(capsys, monkeypatch, as_json):
+    monkeypatch.setenv("SOME_KEY", key := unique("key"))
+    prompt = unique("prompt")
+    logs.for_worker(as_json=as_json)
+    for log in (logging.getLogger("a.library"), logger()):
+        try:
+            raise ValueError(f"{key} {apps.HOSTILE}")
+        except ValueError:
+            log.exception("it broke")
+    shown = capsys.readouterr().err
+    assert shown.count("Traceback") == 2 and prompt not in shown and key not in shown
+    assert shown.replace("\n", "").isprintable()

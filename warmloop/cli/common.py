@@ -48,7 +48,7 @@ def safe(text: str) -> str:
 
 def safe_line(text: str) -> str:
     """Like `safe`, on one line, so that it cannot pass for a line of the command's own."""
-    return safe(re.sub(r"\s*\n\s*", " ", text.strip())).replace("\t", " ")
+    return safe(text).rstrip().replace("\n", " ").replace("\t", " ")
 
 
 def note(text: str) -> None:

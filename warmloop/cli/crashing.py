@@ -138,8 +138,8 @@ async def demonstrate(
             # A proxy must not get these requests either.
             variables = emulator.env() | {"NO_PROXY": "*", "no_proxy": "*"}
             hold = emulator.hold(lambda exchange: exchange.prompt.step == CALLS_BEFORE_KILL)
-            _say("This runs on the emulator: a script plays the model, and the tokens and dollars are")
-            _say("emulated. No vendor is called. With --live it uses the vendor whose key is set.")
+            _say("This runs on the emulator: a script plays the model, and tokens and dollars")
+            _say("are emulated. No vendor is called. --live uses the vendor whose key is set.")
         _say(f"\nFolder:   {safe_line(str(root))}\nQuestion: {safe_line(question)}")
         workers = _Workers([str(root), id, model or "", codec or ""], variables)
         stack.callback(workers.close)
@@ -153,7 +153,7 @@ async def demonstrate(
         _conclude(result, killed=len(workers.started) > 1, live=live)
         _say(f"\nEvery call's hint: {command('inspect', id, codec=codec)}")
         if url := client.url(id):
-            _say(f"In the Temporal UI: {url}")
+            _say(f"In the Temporal UI:\n{url}")
     if result.stop_reason != "completed":
         raise typer.Exit(1)
 

@@ -12,6 +12,11 @@ from warmloop.logs import scrub
 
 # The commands say these in their own words.
 _SAID_ELSEWHERE = ("warmloop.usage", "warmloop.no_worker")
+_SENTENCES = {
+    "warmloop.server_started": "Started the embedded Temporal server at {address}.",
+    "warmloop.installing_temporal": "Installing Temporal's command line from {source}. This happens once.",
+    "warmloop.model_failed": "Attempt {attempt} at the model call failed: {error}",
+}
 
 
 class _Lines(logging.Handler):
@@ -67,5 +72,7 @@ def _only_news(_logger: object, _level: str, event: EventDict) -> EventDict:
 
 
 def _sentence(_logger: object, _level: str, event: EventDict) -> str:
+    if sentence := _SENTENCES.get(event["event"]):
+        return sentence.format_map(event)
     fields = (f"{name}={value}" for name, value in event.items() if name not in ("event", "exc_info"))
     return " ".join([str(event["event"]), *fields])

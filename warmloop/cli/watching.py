@@ -26,9 +26,12 @@ class Watcher:
     def __init__(self, client: Client, id: str | None, codec: str | None, target: str | None = None) -> None:
         self.client, self.id, self._codec, self._target = client, id or "", codec, target
         self._area, self._look = LiveArea(), asyncio.Event()
+        self._watching = False
         self._announced: set[tuple[str, str]] = set()
 
     def show(self, context: HookContext) -> None:
+        if not self._watching:
+            return  # The call of an interrupted turn takes a moment to stop.
         area, data = self._area, context.data
         if not self.id:
             self.id = context.run_id
@@ -67,9 +70,11 @@ class Watcher:
         # What tools and hooks print is no part of the answer.
         with contextlib.redirect_stdout(sys.stderr), self._area.shown():
             approvals = asyncio.create_task(self._watch_approvals())
+            self._watching = True
             try:
                 yield
             finally:
+                self._watching = False
                 approvals.cancel()
                 await asyncio.wait([approvals])
 

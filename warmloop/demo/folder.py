@@ -8,7 +8,6 @@ from collections import deque
 from collections.abc import Iterator
 from pathlib import Path, PurePath
 
-from pathspec import GitIgnoreSpec
 from pathspec.patterns.gitignore.spec import GitIgnoreSpecPattern
 
 from warmloop.errors import ConfigError
@@ -17,7 +16,11 @@ from warmloop.tools import ToolError
 MAX_ENTRIES = 5_000
 MAX_FILE_BYTES = 1_000_000
 
-Rules = tuple[tuple[Path, GitIgnoreSpec], ...]
+# In pathspec a folder's pattern also matches all below it, so `!docs` would reveal an ignored `docs/key.pem`.
+# With this mark at the end of both pattern and path, a pattern matches that path alone, as in git.
+_END = "\0"
+
+Rules = tuple[tuple[Path, list[GitIgnoreSpecPattern]], ...]
 """Each ignore file's folder and patterns, outermost first."""
 
 
@@ -92,24 +95,31 @@ def _visible(entries: list[os.DirEntry[str]], rules: Rules) -> Iterator[os.DirEn
 
 
 def _ignored(path: Path, is_dir: bool, rules: Rules) -> bool:
-    for base, spec in reversed(rules):
-        verdict = spec.check_file(path.relative_to(base).as_posix() + "/" * is_dir).include
-        if verdict is not None:
-            return verdict
+    for base, patterns in reversed(rules):
+        name = path.relative_to(base).as_posix() + _END + "/" * is_dir
+        for pattern in reversed(patterns):
+            if pattern.match_file(name):
+                return bool(pattern.include)
     return False
 
 
 def _with_own(rules: Rules, folder: Path) -> Rules:
-    for file in (folder / ".git/info/exclude", folder / ".gitignore"):
-        patterns: list[GitIgnoreSpecPattern] = []
-        with contextlib.suppress(OSError):
-            for line in ((file.is_file() and text_of(file)) or "").splitlines():
-                # Git passes over a malformed pattern too.
-                with contextlib.suppress(ValueError, re.error):
-                    patterns.append(GitIgnoreSpecPattern(line))
-        if patterns:
-            rules = (*rules, (folder, GitIgnoreSpec(patterns)))
-    return rules
+    files = (folder / ".git/info/exclude", folder / ".gitignore")
+    # Unlike `Path.is_file`, this takes a folder that may not be entered for one with no such file.
+    texts = (text_of(file) or "" for file in files if os.path.isfile(file))  # noqa: PTH113
+    patterns = [pattern for text in texts for line in text.splitlines() if (pattern := _pattern(line))]
+    return (*rules, (folder, patterns)) if patterns else rules
+
+
+def _pattern(line: str) -> GitIgnoreSpecPattern | None:
+    line = line if line.endswith("\\ ") else line.rstrip(" ")
+    body = line.removesuffix("/")
+    if body in ("", "!") or body.startswith("#"):
+        return None
+    # Git passes over a malformed pattern too.
+    with contextlib.suppress(ValueError, re.error):
+        return GitIgnoreSpecPattern(body + "/*" * body.endswith("/**") + _END + line[len(body) :])
+    return None
 
 
 def _outer_rules(root: Path) -> Rules:
@@ -119,4 +129,6 @@ def _outer_rules(root: Path) -> Rules:
     for folder in reversed(root.parents):
         if folder.is_relative_to(top):
             rules = _with_own(rules, folder)
-    return () if _ignored(root, True, rules) else rules
+            if _ignored(folder / root.relative_to(folder).parts[0], True, rules):
+                return ()
+    return rules

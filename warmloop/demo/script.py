@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from itertools import islice
 
 from warmloop.testing import Call, Prompt, Say
 
@@ -53,7 +54,7 @@ def _keywords(question: str) -> list[str]:
 
 def _choose(listed: list[str], found: list[tuple[str, str]]) -> list[str]:
     """The README, the files with the most matches, and then whatever was listed first."""
-    readme = [path for path in listed if path.lower().startswith("readme")][:1]
+    readme = [path for path in listed if _is_readme(path)][:1]
     matching = [path for path, _ in Counter(path for path, _ in found).most_common()]
     return list(dict.fromkeys([*readme, *(matching or listed)]))[:MAX_READS]
 
@@ -68,4 +69,11 @@ def _answer(words: list[str], listed: list[str], found: list[tuple[str, str]], p
         numbered.sort(key=lambda line: -sum(word in line[1].lower() for word in words))
         best = [line for line in numbered[:MAX_QUOTES] if any(word in line[1].lower() for word in words)]
         lines += [f"  {path}:{number}: {text.strip()}" for number, text in best or numbered[:1]]
-    return "\n".join(lines)
+    readme = next((path for path in pages if _is_readme(path)), "")
+    prose = (line for line in _NUMBERED.findall(pages.get(readme, "")) if line[1][0].isalpha())
+    opening = [f"{readme}:{number} says: {text}" for number, text in islice(prose, 1)]
+    return "\n".join([*opening, *lines])
+
+
+def _is_readme(path: str) -> bool:
+    return path.lower().startswith("readme")
