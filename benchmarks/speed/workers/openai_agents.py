@@ -20,8 +20,10 @@ agent = Agent(name=QUEUE, model=MODELS["openai"], instructions=SYSTEM, tools=too
 class Run:
     @workflow.run
     async def run(self, prompt: str) -> str:
+        # The plugin cannot decode a plain string with this release of openai, and older ones are slower.
+        asked = [{"role": "user", "content": [{"type": "input_text", "text": prompt}]}]
         untraced = RunConfig(tracing_disabled=True)
-        return (await Runner.run(agent, prompt, max_turns=MAX_STEPS, run_config=untraced)).final_output
+        return (await Runner.run(agent, asked, max_turns=MAX_STEPS, run_config=untraced)).final_output
 
 
 plugin = OpenAIAgentsPlugin(ModelActivityParameters(use_local_activity=INLINE), add_temporal_spans=False)
