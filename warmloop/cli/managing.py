@@ -208,14 +208,16 @@ async def _resume_on_workers(id: str, codec: str | None, *, wait: bool, as_json:
 
     client = await connect(codec)
     before = await client.status(id)
-    if PRIVATE in before.task_queue and before.status != "completed" and not await client.has_worker(id):
+    private = PRIVATE in before.task_queue
+    if private and before.status not in ("running", "completed"):
         raise Rejected(watching.needs_its_program(before, codec))
     found = await client.resume(id)
     lack = await watching.unserved(client, found, codec)
     # A failed turn leaves its conversation open, and only a worker can take it up again.
-    if found.conversation and before.status == "running":
-        if lack:
-            raise Rejected(f"This needs a worker. {lack}")
+    has_turn = found.conversation and before.status == "running"
+    if lack and (private or has_turn):
+        raise Rejected(f"This needs a worker. {lack}")
+    if has_turn:
         watcher = watching.Watcher(client, id, codec)
         with watcher.failures():
             async with watcher.watching():
