@@ -5,6 +5,7 @@ import signal
 import pytest
 
 from tests.support.processes import Workers
+from tests.support.runs import unique
 from warmloop import Client, server
 from warmloop.testing import Emulator
 
@@ -77,3 +78,13 @@ def emu(emulate):
 def workers(temporal, tmp_path):
     with Workers(tmp_path) as pool:
         yield pool
+
+
+@pytest.fixture
+def ledger(tmp_path, monkeypatch):
+    """Names a fresh agent for `tests.support.app`, and reads what its tools have done."""
+    path = tmp_path / "ledger"
+    path.touch()
+    monkeypatch.setenv("LEDGER", str(path))
+    monkeypatch.setenv("AGENT", unique())
+    return lambda: path.read_text().splitlines()

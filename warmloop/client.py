@@ -24,7 +24,7 @@ from temporalio.converter import DataConverter, PayloadCodec
 from temporalio.exceptions import TemporalError, WorkflowAlreadyStartedError
 
 from warmloop import connection, following
-from warmloop.activities.history import START, Run
+from warmloop.activities.history import START, Run, read
 from warmloop.activities.transcripts import Transcripts
 from warmloop.agent import Prompt, RunOptions, StartOptions
 from warmloop.connection import translated
@@ -36,7 +36,7 @@ from warmloop.records import names
 from warmloop.records.plan import Snapshot
 from warmloop.records.run import Approvals, Decision, PendingApproval, RunResult, Submission
 from warmloop.records.transcript import Ref
-from warmloop.records.wire import decode, encode
+from warmloop.records.wire import encode
 from warmloop.submissions import check_id, new_id, pack_start, start, start_options, typed
 
 # A live worker polls again at least once a minute.
@@ -97,7 +97,7 @@ class Client:
     async def result(self, id: str, output_type: type[BaseModel] | None = None) -> RunResult:
         """Wait for the run to end. Raises `RunFailed` if it failed or was cancelled."""
         with translated(id):
-            return typed(decode(RunResult, await self._handle(id).result()), output_type)
+            return typed(read(RunResult, await self._handle(id).result()), output_type)
 
     async def status(self, id: str) -> RunStatus:
         return await _status(await self._describe(id))
@@ -186,7 +186,7 @@ class Client:
         if described.close_time:
             return []
         with translated(id):
-            waiting = decode(Approvals, await self._handle(id).query(names.PENDING, result_type=RawValue))
+            waiting = read(Approvals, await self._handle(id).query(names.PENDING, result_type=RawValue))
         children = [self.pending(child.workflow_id) for child in described.raw_description.pending_children]
         return [
             *waiting.pending,

@@ -10,13 +10,14 @@ from temporalio.client import WithStartWorkflowOperation
 from temporalio.common import RawValue, WorkflowIDConflictPolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
 
+from warmloop.activities.history import read
 from warmloop.agent import Prompt
 from warmloop.connection import translated
 from warmloop.errors import Rejected, RunFailed
 from warmloop.records import names
 from warmloop.records.plan import Adoption
 from warmloop.records.run import RunResult, Submission, TurnRequest
-from warmloop.records.wire import decode, encode
+from warmloop.records.wire import encode
 from warmloop.submissions import Packed, pack, start, start_options, typed
 
 # A turn may cross several rollovers, but each one is progress.
@@ -68,11 +69,11 @@ class Conversation:
             self._started = True
             return answer
 
-        return typed(decode(RunResult, await self._following(ask)), self._output_type)
+        return typed(read(RunResult, await self._following(ask)), self._output_type)
 
     async def resume(self) -> RunResult:
         """Go on with the turn that failed, from the step that failed."""
-        return typed(decode(RunResult, await self._update(names.RESUME)), self._output_type)
+        return typed(read(RunResult, await self._update(names.RESUME)), self._output_type)
 
     async def interrupt(self) -> None:
         """Cancel the running turn. What it had finished stays in the transcript."""
@@ -80,7 +81,7 @@ class Conversation:
 
     async def adopt(self) -> Adoption:
         """Take on the agent's current prompt, tools and settings. The result says what that costs."""
-        return decode(Adoption, await self._update(names.ADOPT))
+        return read(Adoption, await self._update(names.ADOPT))
 
     async def end(self) -> None:
         """Close the conversation once the turns that wait are answered."""

@@ -44,8 +44,8 @@ class _Narrator:
                 data = about.response_data(call, await result.read(ModelResult))
                 yield self._event(HookEvent.LLM_RESPONSE, call.step, data)
                 return
-            if call.again:
-                yield self._event(HookEvent.LLM_RETRY, call.step, {})
+            if call.voids:
+                yield self._event(HookEvent.LLM_RETRY, call.voids, {})
             yield self._event(HookEvent.LLM_REQUEST, call.step, about.request_data(call))
         elif name == names.TEXT and given:
             batch, (step, attempt) = await given.read(TextBatch), self._shown

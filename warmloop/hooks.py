@@ -14,7 +14,7 @@ class HookEvent(StrEnum):
     LLM_REQUEST = "llm_request"
     LLM_TEXT = "llm_text"
     LLM_RETRY = "llm_retry"
-    """The text that this step gave so far is void, and will be generated again."""
+    """The text given so far for this event's `step` is void, and will be generated again."""
     LLM_RESPONSE = "llm_response"
     TOOL_CALL = "tool_call"
     TOOL_RESULT = "tool_result"

@@ -5,11 +5,12 @@ import itertools
 import json
 import uuid
 
-from warmloop import Agent, AgentConfig, WarmloopPlugin, tool
+from warmloop import Agent, AgentConfig, HookEvent, WarmloopPlugin, tool
 from warmloop.records import names
 from warmloop.records.calls import ModelCall, ModelResult
 from warmloop.testing import Call, Say
 from warmloop.worker import make_worker
+from warmloop.workflows.compaction import INSTRUCTION
 
 SYSTEM = "".join(f"Rule {n}: look the order up before you answer, and quote its id.\n" for n in range(300))
 
@@ -51,6 +52,22 @@ def tool_loop(steps, name="fetch", **arguments):
     )
 
 
+def is_summary(prompt):
+    return prompt.last_user.endswith(INSTRUCTION.text)
+
+
+def counting(steps, size=4_000, answer="done"):
+    """A tool loop that counts by its own last call, as compaction takes the earlier ones away."""
+
+    def script(prompt):
+        if is_summary(prompt):
+            return "So far, so good."
+        n = max((call.arguments["n"] + 1 for m in prompt.messages for call in m.calls), default=0)
+        return Say(calls=[Call("fetch", {"n": n, "size": size})]) if n < steps else answer
+
+    return script
+
+
 @contextlib.asynccontextmanager
 async def serving(client, *agents, **options):
     """A worker in this process, on the first agent's queue."""
@@ -59,11 +76,11 @@ async def serving(client, *agents, **options):
         yield plugin
 
 
-async def model_calls(client, id, name=names.MODEL):
+async def model_calls(client, id, name=names.MODEL, runs=None):
     """Each finished request's input and result, across continue-as-new and resumes."""
     return [
         (await item.input.read(ModelCall), await item.result.read(ModelResult))
-        for run in await (await client.find(id)).lineage()
+        for run in runs or await (await client.find(id)).lineage()
         async for item in run.forwards()
         if item.name == name and item.result
     ]
@@ -91,6 +108,17 @@ def assert_warm(exchanges):
     answered = [exchange for exchange in exchanges if exchange.status == 200 and not exchange.ping]
     assert len(answered) > 1
     for before, after in itertools.pairwise(answered):
-        slack = 1_024 if after.vendor == "gemini" else 0
+        slack = {"gemini": 1_024, "openai-compatible": 15}.get(after.vendor, 0)
         assert after.read >= before.input_tokens - slack, (after.read, before.input_tokens)
         assert not after.dropped_reasoning
+
+
+def shown(events):
+    """The text of each step, as a user interface would keep it."""
+    text = {}
+    for event in events:
+        if event.event == HookEvent.LLM_TEXT:
+            text[event.step] = text.get(event.step, "") + event.data["text"]
+        elif event.event == HookEvent.LLM_RETRY:
+            text[event.step] = ""
+    return list(text.values())

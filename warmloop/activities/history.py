@@ -37,6 +37,16 @@ class Unreadable(WarmloopError):
     """A payload is not the record that it should be."""
 
 
+def read(kind: type[R], value: RawValue) -> R:
+    try:
+        return decode(kind, value)
+    except ValueError as error:
+        why = explain(error) if isinstance(error, ValidationError) else "it is not JSON"
+        raise Unreadable(
+            f"A {kind.__name__} cannot be read ({why}). It may need a codec, or a later release of warmloop"
+        ) from None
+
+
 @dataclass(frozen=True, slots=True)
 class Sealed:
     """A payload, decoded only if someone asks."""
@@ -47,13 +57,7 @@ class Sealed:
 
     async def read(self, kind: type[R]) -> R:
         (value,) = await self.converter.with_context(self.context).decode([self.payload], [RawValue])
-        try:
-            return decode(kind, value)
-        except ValidationError as error:
-            raise Unreadable(
-                f"History holds a {kind.__name__} that cannot be read ({explain(error)}). "
-                "It may need a codec, or a later release of warmloop"
-            ) from None
+        return read(kind, value)
 
 
 @dataclass(frozen=True, slots=True)

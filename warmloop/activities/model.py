@@ -85,14 +85,18 @@ class Attempt:
             raise permanent(
                 f"failed attempts spent the budget in {cap}", names.BUDGET_SPENT, encode(self.past)
             )
+        if call.purpose == "ping" and time.time() > self.info.scheduled_time.timestamp() + call.retry_for:
+            raise permanent(
+                "The cache entry may have ended, so a ping would write it", "TooLate", encode(self.past)
+            )
         try:
             transcript = await self.worker.transcripts.load(this_run(), call.prompt)
             self.provider = self.agent.provider(transcript.definition.settings.provider)
         except WarmloopError as error:
             raise permanent(str(error), type(error).__name__, encode(self.past)) from None
         self.request = build_request(call, transcript)
-        if call.again or self.info.attempt > 1:
-            await self._fire(HookEvent.LLM_RETRY, {})
+        if voided := call.step if self.info.attempt > 1 else call.voids:
+            await self._fire(HookEvent.LLM_RETRY, {}, voided)
         await self._fire(HookEvent.LLM_REQUEST, events.request_data(call))
         with telemetry.model_span(call, self.request.settings) as span:
             try:
@@ -114,10 +118,10 @@ class Attempt:
         lasting = tuple(drop for drop in self.dropped if drop.lasting)
         return self.past.model_copy(update={"used": used, "dropped": lasting})
 
-    async def _fire(self, event: HookEvent, data: dict[str, Any]) -> None:
-        run_id = self.info.workflow_id or ""
+    async def _fire(self, event: HookEvent, data: dict[str, Any], step: int = 0) -> None:
+        run_id, step = self.info.workflow_id or "", step or self.call.step
         await self.agent.hooks.fire(
-            HookContext(event, run_id, self.call.agent, self.call.step, self.info.attempt, data)
+            HookContext(event, run_id, self.call.agent, step, self.info.attempt, data)
         )
 
     async def _exchange(self) -> ModelResult:

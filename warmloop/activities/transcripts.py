@@ -20,8 +20,8 @@ from warmloop.records.run import RunResult, Submission, TurnRequest
 from warmloop.records.transcript import Chunk, Cursor, Definition, Entry, Head, Ref, join, ref
 
 DEFAULT_CACHE_BYTES = 256_000_000
-# What Python's objects add to each message, and to each run.
-MESSAGE_OVERHEAD = 1_500
+# What Python's objects add to each message. A provider also keeps each one in its wire form.
+MESSAGE_OVERHEAD, COPIES = 1_500, 2
 
 
 class TranscriptError(WarmloopError):
@@ -118,7 +118,7 @@ class Transcripts:
         # A ping names an earlier part of the same chain.
         if not _reaches(held.chain, head):
             held.chain = chain
-            self._resize(workflow_id, "chain", head.size + head.count * MESSAGE_OVERHEAD)
+            self._resize(workflow_id, "chain", COPIES * head.size + head.count * MESSAGE_OVERHEAD)
         if search.definition and cursor.definition not in held.definitions:
             self.keep_definition(workflow_id, search.definition, cursor.definition)
 

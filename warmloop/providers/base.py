@@ -3,14 +3,15 @@
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
 
+from warmloop.providers import pricing
+from warmloop.providers.models import lookup
+from warmloop.providers.pricing import Bill as Bill
+from warmloop.records.calls import Stop as Stop
 from warmloop.records.hint import PromptCacheHint
 from warmloop.records.messages import Message
 from warmloop.records.model import Settings, StoredCache, ToolSpec, Traits
 from warmloop.records.usage import Usage
-
-Stop = Literal["end", "tool_use", "pause", "length", "refusal", "overflow"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -66,14 +67,6 @@ class Started:
     usage: Usage = field(default_factory=Usage)
 
 
-@dataclass(frozen=True, slots=True)
-class Bill:
-    usage: Usage
-    """The same counts, with `cost_usd` and `saved_usd` where they are known."""
-    input_price: float | None = None
-    """Dollars per million plain input tokens at this prompt's size."""
-
-
 class LLMProvider(ABC):
     """Translates requests for one vendor. Subclass it and write `create`; the rest is optional.
 
@@ -100,11 +93,12 @@ class LLMProvider(ABC):
 
     def traits(self, settings: Settings) -> Traits:
         """What the engine may assume. It is read once and pinned."""
-        return Traits()
+        return Traits(input_price=settings.prices.input if settings.prices else None)
 
     def bill(self, settings: Settings, usage: Usage) -> Bill:
-        """Price one call."""
-        return Bill(usage)
+        """Price one call. By default only `AgentConfig.prices` gives a price."""
+        rates = pricing.rates(lookup(settings.model), None, settings.prices, usage.input_tokens)
+        return pricing.bill(usage, rates, private=True)
 
     def secrets(self) -> Sequence[str]:
         """Values to scrub from error text."""

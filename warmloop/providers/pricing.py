@@ -1,15 +1,23 @@
 """Dollars from tokens. Public prices come from genai-prices, which is imported on first use."""
 
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from warmloop.providers.base import Bill
 from warmloop.providers.models import Model
 from warmloop.records.usage import Prices, Usage
 
 if TYPE_CHECKING:
     from genai_prices.types import ModelInfo
+
+
+@dataclass(frozen=True, slots=True)
+class Bill:
+    usage: Usage
+    """The same counts, with `cost_usd` and `saved_usd` where they are known."""
+    input_price: float | None = None
+    """Dollars per million plain input tokens at this prompt's size."""
 
 
 class Rates(NamedTuple):

@@ -23,14 +23,15 @@ class ModelCall(Stored):
     max_output_tokens: int | None = None
     """Set when a reply that was cut is asked for again with more room."""
     forbid_tools: bool = False
-    again: bool = False
-    """An earlier call for this step gave text that was thrown away."""
+    voids: int = 0
+    """The step whose text is thrown away, as this call asks for it again."""
     publish_text: bool = False
     outgrown: bool = False
     """The run has just stopped using its stored cache."""
     allowance: Budget = Budget()
     """What is left of the budget, which failed attempts also draw on."""
     retry_for: float = 0
+    """For a ping, how long after it was scheduled it may still be sent."""
     clock_speed: float = 1
 
 

@@ -59,6 +59,8 @@ class Limits(Record):
     """How long transient vendor errors are retried before the run fails and can be resumed."""
     tool_timeout: PositiveFloat = 600
     approval_timeout: PositiveFloat = 86_400
+    ping_margin: Annotated[float, Field(ge=15, le=240)] = 15
+    """How long before a cache entry ends its ping is due. A failover has to fit into it."""
     tool_result_bytes: Annotated[int, Field(ge=200)] = 100_000
     """Text beyond this reaches the model cut, with a note."""
     rollover_events: Annotated[int, Field(ge=20, le=20_000)] = 6_000

@@ -51,7 +51,9 @@ class RunResult(Stored):
     id: str
 
 
-class _Ask(Stored):
+class Ask(Stored):
+    """What a client in any language sends."""
+
     model_config = ConfigDict(extra="forbid")
 
     prompt: Prompt | None = None
@@ -70,7 +72,7 @@ class _Ask(Stored):
         return Message(role="user", content=(self.prompt,) if isinstance(self.prompt, str) else self.prompt)
 
 
-class TurnRequest(_Ask):
+class TurnRequest(Ask):
     prompt: Prompt
     id: Annotated[str, Field(max_length=200)] = ""
 
@@ -124,6 +126,8 @@ class Turn(_Mutable):
     begun: bool = False
     steps: int = 0
     repairs: int = 0
+    voided: int = 0
+    """The step whose reply is to be asked for again."""
 
 
 class OpenCall(_Mutable):
@@ -213,7 +217,7 @@ class Checkpoint(Stored):
     """The run whose history holds the transcript."""
 
 
-class Submission(_Ask):
+class Submission(Ask):
     """The input of both workflows. Clients in any language set the fields up to `budget`."""
 
     agent: Annotated[str, Field(min_length=1, max_length=200)]

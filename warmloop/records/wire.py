@@ -4,13 +4,15 @@ They are built here as plain JSON, so they keep their key order and their meanin
 Codecs and external storage still apply.
 """
 
+import json
 from typing import TypeVar
 
 from pydantic_core import to_json
 from temporalio.api.common.v1 import Payload
 from temporalio.common import RawValue
 
-from warmloop.records.base import VERSION, Record
+from warmloop.records.base import VERSION, Record, clean
+from warmloop.records.run import Ask
 
 R = TypeVar("R", bound=Record)
 
@@ -24,5 +26,12 @@ def encode(record: Record, *, full: bool = False) -> RawValue:
     return RawValue(Payload(metadata={"encoding": b"json/plain"}, data=to_json(fields | {"v": VERSION})))
 
 
+def accept(kind: type[R], value: object) -> R:
+    """JSON from any client. JavaScript's may hold half an emoji, which pydantic would refuse."""
+    return kind.model_validate_json(clean(json.dumps(value, ensure_ascii=False, default=repr)))
+
+
 def decode(kind: type[R], value: RawValue) -> R:
+    if issubclass(kind, Ask):
+        return accept(kind, json.loads(value.payload.data))
     return kind.model_validate_json(value.payload.data)

@@ -1,7 +1,6 @@
 """A long-lived workflow that takes turns by update."""
 
 import asyncio
-import json
 from typing import Any
 
 from temporalio import workflow
@@ -12,10 +11,10 @@ from warmloop.records import names
 from warmloop.records.plan import Adoption, Plan
 from warmloop.records.run import RunResult, State, TurnRequest
 from warmloop.records.transcript import MAX_TRANSCRIPT_BYTES, Ref, ref
-from warmloop.records.wire import encode
+from warmloop.records.wire import accept, encode
 from warmloop.workflows import compaction
 from warmloop.workflows.loop import Loop
-from warmloop.workflows.session import Session, parse
+from warmloop.workflows.session import Session, any_arguments, parse
 from warmloop.workflows.steps import refuse
 
 # Temporal allows ten updates in flight, and an approval must still get through.
@@ -28,7 +27,7 @@ MAX_HELD_BYTES = MAX_TRANSCRIPT_BYTES * 5 // 4
 Outcome = RunResult | ApplicationError
 
 
-@workflow.defn(name=names.CONVERSATION, failure_exception_types=[json.JSONDecodeError, UnicodeDecodeError])
+@workflow.defn(name=names.CONVERSATION)
 class Conversation(Session):
     conversation = True
 
@@ -43,9 +42,10 @@ class Conversation(Session):
         """What those who still wait are told when this run ends."""
 
     @workflow.run
-    async def run(self, *arguments: Any) -> RawValue:
+    @any_arguments
+    async def run(self, value: RawValue) -> RawValue:
         try:
-            if self.accept(arguments).prompt is not None:
+            if self.begin(value).prompt is not None:
                 raise refuse("A conversation starts without a prompt. Send it as the update `turn`")
             loop = await self.open()
             self._open = True
@@ -119,7 +119,7 @@ class Conversation(Session):
 
     @workflow.update(name=names.TURN)
     async def turn(self, value: Any) -> RawValue:
-        request, update = TurnRequest.model_validate(value), workflow.current_update_info()
+        request, update = accept(TurnRequest, value), workflow.current_update_info()
         turn_id = request.id or (update.id if update else "")
         self._waiting += 1
         try:
@@ -138,7 +138,7 @@ class Conversation(Session):
 
     @turn.validator
     def _may_turn(self, value: Any) -> None:
-        request = parse(TurnRequest, [value], '{"prompt": "Hello", "id": "turn-1"}')
+        request = parse(TurnRequest, value, '{"prompt": "Hello", "id": "turn-1"}')
         if self._ending:
             raise refuse("The conversation has ended")
         if self._waiting >= MAX_WAITING:

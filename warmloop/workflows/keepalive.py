@@ -1,11 +1,9 @@
 """Keeping the last request's cache entry alive through a wait, on a durable timer."""
 
-from datetime import timedelta
-
 from temporalio import workflow
 from temporalio.exceptions import FailureError
 
-from warmloop.cache.planner import MARGIN_SECONDS, ping_limit
+from warmloop.cache.planner import ping_limit
 from warmloop.records.pauses import Wait
 from warmloop.records.run import LastRequest
 from warmloop.workflows.model import Model
@@ -35,7 +33,7 @@ class KeepAlive:
         plan = self.model.state.plan
         cached = last.usage.cache_read_input_tokens + last.usage.cache_creation_input_tokens
         wanted = plan.policy and plan.policy.keep_alive and cached and last.lifetime_seconds
-        life = ((last.lifetime_seconds or 0) - MARGIN_SECONDS) / plan.limits.clock_speed
+        life = ((last.lifetime_seconds or 0) - plan.limits.ping_margin) / plan.limits.clock_speed
         self._due = last.touched_at + life if wanted else None
 
     async def run(self) -> None:
@@ -58,7 +56,7 @@ class KeepAlive:
         state, plan, started_at = self.model.state, self.model.state.plan, now()
         tier = plan.traits.tier(last.lifetime_seconds)
         cached = last.usage.cache_read_input_tokens + last.usage.cache_creation_input_tokens
-        slack = due + (MARGIN_SECONDS - LATEST_SECONDS) / plan.limits.clock_speed - started_at
+        slack = due + (plan.limits.ping_margin - LATEST_SECONDS) / plan.limits.clock_speed - started_at
         if not (tier and last.wait and last.call.cache) or slack <= 0 or state.allowance().spent:
             return False
         if last.pings >= ping_limit(plan.traits, tier, cached, last.wait, state.pauses):
@@ -69,12 +67,13 @@ class KeepAlive:
                 "prompt": last.call.prompt.at(state.cursor.base),
                 "cache": last.call.cache.model_copy(update={"omit": state.omit}),
                 "publish_text": False,
-                "again": False,
+                "voids": 0,
+                "retry_for": slack,
             }
         )
         self.pinging = True
         try:
-            result = await self.model.send(call, schedule_to_start_timeout=timedelta(seconds=slack))
+            result = await self.model.send(call)
         except FailureError:
             return False
         finally:

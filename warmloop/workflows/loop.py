@@ -36,8 +36,8 @@ class Loop:
             if state.calls:
                 await self._run_tools(turn)
             self.model.check_cancelled()
-            if stopped := self._at_limit(turn):
-                return stopped
+            if limit := self._limit(turn):
+                return self.result(*limit)
             if must_roll_over():
                 return None
             try:
@@ -59,45 +59,46 @@ class Loop:
             self.keep_alive.stop()
         self._last_calls = tools.close_calls(self.state)
 
-    def _at_limit(self, turn: Turn) -> RunResult | None:
+    def _limit(self, turn: Turn) -> tuple[StopReason, str] | None:
         state = self.state
         if turn.steps >= state.plan.max_steps:
-            return self.result("max_steps", f"the turn reached max_steps ({state.plan.max_steps})")
+            return "max_steps", f"the turn reached max_steps ({state.plan.max_steps})"
         if cap := state.allowance().spent:
-            return self.result("budget", f"the budget in {cap} is spent")
+            return "budget", f"the budget in {cap} is spent"
         if state.cursor.base.size > MAX_TRANSCRIPT_BYTES and state.plan.compact_at is None:
-            return self.result("too_large", f"the transcript is over {MAX_TRANSCRIPT_BYTES:,} bytes")
+            return "too_large", f"the transcript is over {MAX_TRANSCRIPT_BYTES:,} bytes"
         return None
 
     async def _ask(self, turn: Turn) -> ModelResult:
-        """Get a reply, making room once for each thing that can lack it."""
-        state, model, traits = self.state, self.model, self.state.plan.traits
-        may_compact = state.plan.compact_at is not None and state.cursor.base.count > 0
-        may_grow = not state.plan.fixed_output_limit
-        limit = None
+        """Get a reply. If the prompt does not fit, compact, and if it still does not, drop large results."""
+        model, compacts = self.model, self.state.plan.compact_at is not None
+        may_compact = compacts and self.state.cursor.base.count > 0
         while True:
             try:
-                reply = await model.step(turn, limit)
+                reply = await self._ask_with_room(turn)
+                if reply.stop != "overflow" or not may_compact or self._limit(turn):
+                    return reply
+                turn.voided = self.state.step
             except ApplicationError as error:
-                if error.type != names.OVERFLOW or not (
-                    may_compact or compaction.drop_results(model, self._last_calls)
-                ):
+                mendable = error.type == names.OVERFLOW and compacts
+                if not (mendable and (may_compact or compaction.drop_results(model, self._last_calls))):
                     raise
-            else:
-                if state.allowance().spent:
-                    return reply
-                if (
-                    reply.stop == "length"
-                    and may_grow
-                    and traits.max_output_tokens != traits.default_output_tokens
-                ):
-                    limit, may_grow = traits.max_output_tokens, False
-                    continue
-                if reply.stop != "overflow" or not may_compact:
-                    return reply
             if may_compact:
                 may_compact = False
                 await compaction.compact(model, turn)
+
+    async def _ask_with_room(self, turn: Turn) -> ModelResult:
+        """A reply that the default output limit cut is asked for once more, with the model's highest."""
+        plan, reply = self.state.plan, await self.model.step(turn)
+        highest = None if plan.fixed_output_limit else plan.traits.max_output_tokens
+        if (
+            reply.stop != "length"
+            or highest in (None, plan.traits.default_output_tokens)
+            or self._limit(turn)
+        ):
+            return reply
+        turn.voided = self.state.step
+        return await self.model.step(turn, highest)
 
     def _take(self, turn: Turn, reply: ModelResult) -> RunResult | None:
         """Append a reply and act on it. One that did not finish stays out of the transcript."""
@@ -113,7 +114,7 @@ class Loop:
         elif reply.invalid and turn.repairs >= MAX_REPAIRS:
             return self.result("invalid_output", reply.invalid, text)
         elif reply.invalid:
-            turn.repairs += 1
+            turn.repairs, turn.voided = turn.repairs + 1, state.step
             repair = (
                 f"That does not fit the output schema: {reply.invalid}\nAnswer again, with the JSON alone."
             )

@@ -19,6 +19,7 @@ from warmloop.workflows.steps import now, perform
 
 # Far more than `Limits.retry_for` allows for vendor errors. It bounds a call that kills its worker.
 MAX_ATTEMPTS = 100
+PING_ATTEMPTS = 3
 
 
 class Model:
@@ -52,7 +53,7 @@ class Model:
         """Send the transcript as it stands. The reply is booked but not appended."""
         state = self.state
         if state.unanswered:
-            call = state.unanswered.model_copy(update={"again": True})
+            call = state.unanswered.model_copy(update={"voids": state.unanswered.step})
         else:
             tail = await self._context(turn)
             self._choose_lifetime()
@@ -64,16 +65,16 @@ class Model:
                 tail=tail,
                 publish_text=turn.stream_text,
                 max_output_tokens=max_output_tokens,
-                again=max_output_tokens is not None,
+                voids=turn.voided,
             )
         scheduled_at = now()
         result = await self.send(call)
-        turn.steps += 1
+        turn.steps, turn.voided = turn.steps + 1, 0
         # The worker's clock may be off, and the server's brackets it.
         self._advance(call, result, min(max(result.started_at, scheduled_at), now()))
         return result
 
-    async def send(self, call: ModelCall, **options: Any) -> ModelResult:
+    async def send(self, call: ModelCall) -> ModelResult:
         state, limits, ping = self.state, self.state.plan.limits, call.purpose == "ping"
         if not ping:
             self.check_cancelled()
@@ -84,10 +85,9 @@ class Model:
                 call.model_copy(update={"allowance": state.allowance()}),
                 ModelResult,
                 timeout=limits.model_timeout,
-                attempts=1 if ping else MAX_ATTEMPTS,
+                attempts=PING_ATTEMPTS if ping else MAX_ATTEMPTS,
                 heartbeat=limits.heartbeat_timeout,
                 summary=display.request_summary(call, state.plan.traits),
-                **options,
             )
         except FailureError as error:
             state.spend(_attempts(error).used)

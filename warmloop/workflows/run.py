@@ -1,24 +1,21 @@
 """One prompt, one result."""
 
-import json
-from typing import Any
-
 from temporalio import workflow
 from temporalio.common import RawValue
 
 from warmloop.records import names
 from warmloop.records.transcript import Ref
 from warmloop.records.wire import encode
-from warmloop.workflows.session import Session
+from warmloop.workflows.session import Session, any_arguments
 from warmloop.workflows.steps import refuse
 
 
-# Input that is not JSON fails the run. By default it would fail the task, again and again.
-@workflow.defn(name=names.RUN, failure_exception_types=[json.JSONDecodeError, UnicodeDecodeError])
+@workflow.defn(name=names.RUN)
 class Run(Session):
     @workflow.run
-    async def run(self, *arguments: Any) -> RawValue:
-        submission = self.accept(arguments)
+    @any_arguments
+    async def run(self, value: RawValue) -> RawValue:
+        submission = self.begin(value)
         turn = (submission.state and submission.state.turn) or submission.turn("")
         if turn is None:
             raise refuse("The input is not valid: prompt: Field required")

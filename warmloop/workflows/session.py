@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
-from collections.abc import Sequence
-from typing import Any, NoReturn
+import functools
+import json
+from collections.abc import Callable, Coroutine
+from typing import Any, NoReturn, TypeVar
 
 from pydantic import ValidationError
 from temporalio import workflow
@@ -17,22 +19,39 @@ from warmloop.records.calls import ImportPage
 from warmloop.records.plan import Pinned, PinRequest
 from warmloop.records.run import Approvals, Checkpoint, Decision, RunResult, State, Submission, Turn, Verdict
 from warmloop.records.transcript import ChunkHeader, Cursor, ref
-from warmloop.records.wire import R, decode, encode
+from warmloop.records.wire import R, accept, decode, encode
 from warmloop.workflows import approvals, display
 from warmloop.workflows.loop import Loop
 from warmloop.workflows.steps import perform, perform_inline, refuse, wait
 
+EXAMPLE = '{"agent": "support", "prompt": "Hello"}'
 UPLOAD_TIMEOUT = 300
 # History beyond the live transcript. Each rollover copies that transcript, so the allowance grows with it.
 WASTE_BYTES = (4_000_000, 8_000_000)
 
 
-def parse(kind: type[R], arguments: Sequence[Any], example: str) -> R:
+S = TypeVar("S")
+Main = Callable[[S, RawValue], Coroutine[Any, Any, RawValue]]
+
+
+def any_arguments(run: Main[S]) -> Main[S]:
+    """With the wrong number of arguments the SDK would fail the task, again and again, and not the run."""
+
+    @functools.wraps(run)
+    async def checked(self: S, *arguments: Any) -> RawValue:
+        if len(arguments) != 1:
+            raise refuse(f"The input must be one JSON object, such as {EXAMPLE}")
+        return await run(self, arguments[0])
+
+    return checked
+
+
+def parse(kind: type[R], value: Any, example: str) -> R:
     """Input from any client. What is wrong with it ends the request, and is never retried."""
-    if len(arguments) != 1 or not isinstance(arguments[0], dict):
+    if not isinstance(value, dict):
         raise refuse(f"The input must be one JSON object, such as {example}")
     try:
-        return kind.model_validate(arguments[0])
+        return accept(kind, value)
     except ValidationError as error:
         raise refuse(f"The input is not valid: {explain(error)}") from None
 
@@ -49,8 +68,12 @@ class Session:
         self._uploads: dict[str, set[int]] = {}
         self._opened_at = 0
 
-    def accept(self, arguments: Sequence[Any]) -> Submission:
-        self.submission = parse(Submission, arguments, '{"agent": "support", "prompt": "Hello"}')
+    def begin(self, value: RawValue) -> Submission:
+        try:
+            given = json.loads(value.payload.data)
+        except (ValueError, RecursionError) as error:
+            raise refuse(f"The input is not JSON, or needs a codec that this worker lacks: {error}") from None
+        self.submission = parse(Submission, given, EXAMPLE)
         if state := self.submission.state:
             self.loop = Loop(state, conversation=self.conversation)
         if not workflow.memo_value(names.AGENT_MEMO, ""):
@@ -210,7 +233,7 @@ class Session:
 
     def _check(self, verdict: Verdict, value: Any) -> Decision:
         named = {"call_id": value} if isinstance(value, str) else value
-        decision = parse(Decision, [named], '{"call_id": "toolu_1", "reason": "why"}')
+        decision = parse(Decision, named, '{"call_id": "toolu_1", "reason": "why"}')
         if self.loop:
             approvals.validate(self.loop.state, verdict, decision)
         elif decision.arguments is None:
