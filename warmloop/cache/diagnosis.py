@@ -95,7 +95,10 @@ class _Case:
         self.plan, self.traits, self.call, self.result = plan, plan.traits, call, result
         self.usage, self.read = result.usage, result.usage.cache_read_input_tokens
         self.slack = plan.traits.slack_tokens or UNKNOWN_SLACK
-        self.head_only = bool(plan.policy and not plan.policy.cache_history)
+        self.bills_writes = any(tier.write > 1 for tier in plan.traits.tiers)
+        # Where writes are free, the vendor caches history whatever the policy says.
+        obeys = self.bills_writes or not plan.traits.unasked_caching
+        self.head_only = bool(plan.policy and not plan.policy.cache_history and obeys)
         dropped = (drop.field for drop in result.cache.dropped)
         self.refused = list(dict.fromkeys((*(call.cache.omit if call.cache else ()), *dropped)))
         self.routing = [field for field in self.refused if not field.endswith(_NOT_ROUTING)]
@@ -141,7 +144,7 @@ class _Case:
         before = last.usage
         if self.call.prompt.base.count < last.call.prompt.base.count + len(last.call.prompt.new):
             return before.cache_read_input_tokens, self.slack  # A summary that leaves out the last step.
-        counts_writes = before.cache_creation_input_tokens or any(t.write > 1 for t in self.traits.tiers)
+        counts_writes = before.cache_creation_input_tokens or self.bills_writes
         if _held(before) and (counts_writes or self.head_only or _used_stored(last)):
             return _held(before), self.slack
         # The tail is not sent again. It has a token for every four bytes or so, and at most one a byte.
@@ -156,10 +159,10 @@ class _Case:
             return Cause.NOT_REPORTED, "the server gave no cache counts"
         if self.call.cache is None and not self.traits.unasked_caching:
             return Cause.CACHING_OFF, "prompt_cache is None"
-        # The size of the system prompt and tools alone is an estimate.
-        if cacheable < self.traits.min_cache_tokens * (1.5 if self.head_only else 1) + (
-            0 if self.traits.unasked_caching else self.slack
-        ):
+        # The size of the system prompt and tools alone is an estimate, and a marker is short of the end.
+        minimum = self.traits.min_cache_tokens
+        doubt = minimum // 2 if self.head_only else self.slack if self.bills_writes else 0
+        if minimum and cacheable < minimum + doubt:
             return self._below_minimum()
         if self.traits.unasked_caching:
             return None

@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -23,13 +23,6 @@ BUILDS_APART_SECONDS = 1.0
 
 def _print(lines: Iterable[str]) -> None:
     print("\n".join(lines))
-
-
-def _print_json(value: Any) -> None:
-    import json
-
-    # As ASCII, so that no character in it means anything to a terminal.
-    print(json.dumps(value, indent=2 if sys.stdout.isatty() else None))
 
 
 def _print_body(body: bytes) -> None:
@@ -74,7 +67,7 @@ def inspect(
             html.write_text(render(found), encoding="utf-8")
             common.note(f"Wrote {html}")
         elif as_json:
-            _print_json(found.as_json())
+            common.print_json(found.as_json())
         else:
             _print(text.lines(found))
 
@@ -103,7 +96,7 @@ def report(
         since = None if hours is None else datetime.now(UTC) - timedelta(hours=hours)
         found = await fleet.survey(await common.connect(codec), agent=agent, since=since, limit=limit)
         if as_json:
-            _print_json(fleet.as_json(found))
+            common.print_json(fleet.as_json(found))
         else:
             _print(fleet.lines(found))
 

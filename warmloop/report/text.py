@@ -57,7 +57,8 @@ def verdict(row: Row) -> tuple[str, str]:
     """A few words for the table, and the explanation."""
     if miss := row.miss:
         price = "" if miss.usd is None else f", {dollars(miss.usd)}"
-        return miss.cause.label, f"{miss.tokens:,} tokens{price}. {miss.detail}".rstrip(". ")
+        detail = f" ({miss.detail})" if miss.detail else ""
+        return miss.cause.label, f"{miss.tokens:,} tokens{price}{detail}"
     return ("", "") if row.result else ("failed", row.error) if row.error else ("no answer", "")
 
 

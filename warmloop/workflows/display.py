@@ -4,6 +4,7 @@ import re
 
 from temporalio import workflow
 
+from warmloop.cache.diagnosis import duration
 from warmloop.records.calls import ModelCall
 from warmloop.records.messages import ToolCall
 from warmloop.records.model import Traits
@@ -13,8 +14,10 @@ from warmloop.records.usage import dollars
 SHOWN_APPROVALS = 10
 
 _NOT_IN_A_NAME = re.compile(r"[^\w.-]")
-# Whatever could end a code span or a table cell, or be read as a tag before either is parsed.
-_NOT_IN_CODE = str.maketrans({"`": "\u02cb", "|": "\u00a6", "<": "\u2039", ">": "\u203a"})
+# A word that cannot wrap would run out of sight of whoever approves it.
+_UNBROKEN = re.compile(r"\S{40}")
+# Whatever could end a code span, or be read as a tag before the span is parsed.
+_NOT_IN_CODE = str.maketrans({"`": "\u02cb", "<": "\u2039", ">": "\u203a"})
 
 
 def request_summary(call: ModelCall, traits: Traits) -> str:
@@ -24,16 +27,8 @@ def request_summary(call: ModelCall, traits: Traits) -> str:
     tier = traits.tier(hint.ttl_seconds)
     seconds = hint.ttl_seconds if hint.stored or tier is None else tier.seconds
     points = " ".join(hint.breakpoints) or "no breakpoints"
-    return f"{label} {call.step} · key {hint.prefix_key[:8]} · {points} · {_lifetime(seconds)}"
-
-
-def _lifetime(seconds: int | None) -> str:
-    if seconds is None:
-        return "vendor lifetime"
-    size, unit = next(
-        (size, unit) for size, unit in ((3600, "h"), (60, "m"), (1, "s")) if seconds % size == 0
-    )
-    return f"{seconds // size}{unit}"
+    lifetime = duration(seconds) if seconds else "vendor lifetime"
+    return f"{label} {call.step} · key {hint.prefix_key[:8]} · {points} · {lifetime}"
 
 
 def tool_summary(call: ToolCall) -> str:
@@ -41,28 +36,30 @@ def tool_summary(call: ToolCall) -> str:
 
 
 def show(state: State) -> None:
-    usage = state.usage
+    """The UI's pane is narrow, clips what is wider and pads no cell, so the table runs downwards."""
+    usage, plan = state.usage, state.plan
+    figures = {
+        "Cost": dollars(usage.cost_usd),
+        "Saving": dollars(usage.saved_usd),
+        "Steps": f"{state.steps:,}",
+        "Tokens read": f"{usage.cache_read_input_tokens:,}",
+        "Tokens written": f"{usage.cache_creation_input_tokens:,}",
+        "Tokens uncached": f"{usage.uncached_input_tokens:,}",
+    }
     lines = [
-        "| Steps | Hit rate | Read | Written | Uncached | Cost | Saving |",
-        "|---|---|---|---|---|---|---|",
-        f"| {state.steps} | {usage.hit_rate:.0%} | {usage.cache_read_input_tokens:,} "
-        f"| {usage.cache_creation_input_tokens:,} | {usage.uncached_input_tokens:,} "
-        f"| {dollars(usage.cost_usd)} | {dollars(usage.saved_usd)} |",
+        f"Agent {_code(plan.agent)} on {_code(plan.model)}, key `{plan.prefix_key[:8]}`",
         "",
-        f"Agent {_code(state.plan.agent)} on {_code(state.plan.model)}, key {_code(state.plan.prefix_key)}",
+        f"| Hit rate | {usage.hit_rate:.0%} |",
+        "|:--|--:|",
+        *(f"| {name}\u2003\u2003 | {value} |" for name, value in figures.items()),
     ]
     if waiting := [
         open for open in state.calls if open.approval_id and open.approval_id not in state.verdicts
     ]:
-        lines += [
-            "",
-            f"**{len(waiting)} waiting for approval.** Send the update `approve` or `deny` with the id.",
-        ]
-        lines += ["", "| Call id | Tool | Arguments |", "|---|---|---|"]
-        lines += [
-            f"| {_code(open.approval_id)} | {_code(open.call.name)} | {_code(open.call.arguments)} |"
-            for open in waiting[:SHOWN_APPROVALS]
-        ]
+        lines += ["", f"**{len(waiting)} waiting for approval.** Send `approve` or `deny` with the id."]
+        for open in waiting[:SHOWN_APPROVALS]:
+            arguments = _UNBROKEN.sub("\\g<0>\u200b", _code(open.call.arguments))
+            lines += ["", f"{_code(open.call.name)} with id {_code(open.approval_id)}: {arguments}"]
     workflow.set_current_details("\n".join(lines))
 
 
