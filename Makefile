@@ -4,7 +4,7 @@ BIN := .venv/bin
 READY := .venv/.installed
 JOBS ?= 2
 
-.PHONY: demo test lint test-slow test-real test-live chaos conformance bench bench-cost check-wheel
+.PHONY: demo test lint test-slow test-real test-live chaos conformance bench bench-cost
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

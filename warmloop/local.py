@@ -6,6 +6,7 @@ and joining one run revives no other.
 
 import asyncio
 import contextlib
+import functools
 import socket
 import sys
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
@@ -16,6 +17,7 @@ from filelock import FileLock, Timeout
 from temporalio.worker import Worker
 
 from warmloop import server
+from warmloop.activities.events import approval_data
 from warmloop.agent import Agent, Prompt, RunOptions, StartOptions
 from warmloop.client import Client, RunStatus
 from warmloop.conversations import Conversation
@@ -101,11 +103,14 @@ async def _existing(client: Client, id: str) -> RunStatus | None:
         return None
 
 
-async def _queue_for(host: _Host, agent: Agent, id: str) -> str:
+async def _queue_for(host: _Host, agent: Agent, id: str) -> tuple[str, bool]:
+    """The run's task queue, and whether the run is open already."""
     found = await _existing(host.client, id)
     if found and found.agent not in (agent.name, ""):
         raise Rejected(f"The id {id} belongs to a run of agent {found.agent}")
-    return found.task_queue if found else f"{agent.name}{PRIVATE}{digest(id)[:12]}"
+    if found:
+        return found.task_queue, found.status == "running"
+    return f"{agent.name}{PRIVATE}{digest(id)[:12]}", False
 
 
 @contextlib.asynccontextmanager
@@ -155,30 +160,34 @@ async def run(
         if not id:
             asked = packed.input.model_dump_json(exclude={"state": {"key"}})
             id = await stack.enter_async_context(_claimed_id(host.client, agent, asked))
-        queue = await _queue_for(host, agent, id)
         if started:
             started(id)
-        return await _see_through(
-            host, agent, id, queue, start(host.client.temporal, names.RUN, packed, id, queue)
-        )
+        begin = functools.partial(start, host.client.temporal, names.RUN, packed, id)
+        return await _see_through(host, agent, id, begin)
 
 
 async def resume(agent: Agent, id: str, client: Client | None) -> RunResult:
     async with _hosting(agent, client) as host:
-        queue = await _queue_for(host, agent, id)
         if (await host.client.status(id)).conversation:
             async with conversation(agent, client, {"id": id}) as chat:
                 await host.client.resume(id)
                 return await chat.resume()
-        return await _see_through(host, agent, id, queue, host.client.resume(id))
+        return await _see_through(host, agent, id, lambda _: host.client.resume(id))
 
 
 async def _see_through(
-    host: _Host, agent: Agent, id: str, queue: str, beginning: Awaitable[object]
+    host: _Host, agent: Agent, id: str, begin: Callable[[str], Awaitable[object]]
 ) -> RunResult:
+    queue, rejoined = await _queue_for(host, agent, id)
     async with _serving(host, queue):
         try:
-            await beginning
+            await begin(queue)
+            # The process that was told of a waiting approval is gone, and this one has to know.
+            for pending in await host.client.pending(id) if rejoined and PRIVATE in queue else ():
+                data = approval_data(pending)
+                await agent.hooks.fire(
+                    HookContext(HookEvent.APPROVAL, pending.run_id, agent.name, 0, data=data)
+                )
             return await host.client.result(id, agent.output_type)
         except asyncio.CancelledError:
             if PRIVATE in queue:
@@ -196,7 +205,7 @@ async def conversation(
 ) -> AsyncIterator[Conversation]:
     id = options["id"] = options.get("id") or new_id(agent.name)
     async with _hosting(agent, client) as host:
-        queue = await _queue_for(host, agent, id)
+        queue, _ = await _queue_for(host, agent, id)
         chat = host.client.conversation(
             agent.name, task_queue=queue, output_type=agent.output_type, **options
         )

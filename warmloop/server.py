@@ -9,6 +9,7 @@ import socket
 import subprocess
 import threading
 import time
+from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
 
@@ -27,7 +28,7 @@ from warmloop.logs import logger
 
 PORT, UI_PORT = 7233, 8233
 RETENTION = timedelta(days=30)
-START_TIMEOUT = 60
+START_TIMEOUT, START_TRIES = 60, 3
 INSTALL_TIMEOUT = 600
 
 SETTINGS = (
@@ -88,12 +89,23 @@ async def stop() -> bool:
         return True
 
 
-async def start(folder: Path, port: int, ui_port: int) -> Server:
+async def start(folder: Path, port: int, ui_port: int, settings: Sequence[str] = SETTINGS) -> Server:
     """Start a server that keeps its database and log in this folder."""
+    # It picks several more ports for itself, and another process may take one before it binds.
+    for _ in range(START_TRIES - 1):
+        try:
+            return await _start(folder, port, ui_port, settings)
+        except ServerUnavailable as error:
+            if "address already in use" not in str(error):
+                raise
+    return await _start(folder, port, ui_port, settings)
+
+
+async def _start(folder: Path, port: int, ui_port: int, settings: Sequence[str]) -> Server:
     command = [await find_binary(), "server", "start-dev", "--ip", "127.0.0.1", "--log-level", "warn"]
     command += ["--port", str(port), "--ui-port", str(ui_port), "--db-filename", str(folder / "temporal.db")]
     command += ["--sqlite-pragma", "journal_mode=WAL"]
-    command += [part for setting in SETTINGS for part in ("--dynamic-config-value", setting)]
+    command += [part for setting in settings for part in ("--dynamic-config-value", setting)]
     log = folder / "server.log"
     # It outlives the caller, and has no use for the caller's API keys.
     environment = {name: os.environ[name] for name in ("PATH", "HOME", "SYSTEMROOT") if name in os.environ}

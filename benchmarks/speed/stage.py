@@ -25,7 +25,7 @@ from warmloop import server
 from warmloop.records import names
 
 # The peers store the transcript at every step, and would be terminated at 50 MB, short of step 200.
-server.SETTINGS += tuple(f"limit.historySize.{level}={2**30}" for level in ("warn", "error"))
+SETTINGS = (*server.SETTINGS, *(f"limit.historySize.{level}={2**30}" for level in ("warn", "error")))
 
 TIMEOUT = 600
 
@@ -109,7 +109,7 @@ async def staged(contender: Contender, provider: str) -> AsyncIterator[Stage]:
     python = contender.python()
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
-        temporal = await server.start(folder, server.free_port(), server.free_port())
+        temporal = await server.start(folder, server.free_port(), server.free_port(), SETTINGS)
         stack.callback(os.kill, temporal.pid, signal.SIGKILL)
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0), backlog=1_024))
         url, descriptor = f"http://127.0.0.1:{listener.getsockname()[1]}", listener.fileno()

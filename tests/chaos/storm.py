@@ -1,4 +1,4 @@
-"""The seed fixes each run's plan, each request's fault and the order of kills. Their timing is the machine's."""
+"""The seed fixes each plan, each fault and the order of kills. Their timing is the machine's."""
 
 import asyncio
 import contextlib

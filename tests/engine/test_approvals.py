@@ -4,6 +4,7 @@ from tests.support.processes import until
 from tests.support.runs import SYSTEM, assert_warm, fetch, is_summary, make_agent, serving
 from warmloop import Limits, tool
 from warmloop.errors import Rejected
+from warmloop.local import PRIVATE
 from warmloop.testing import Call, Say
 
 
@@ -141,3 +142,13 @@ async def test_a_deploy_during_an_approval_changes_nothing_that_was_sent(emu, cl
     assert "no longer exists" in gone
     assert "now needs an approval" in now_guarded
     assert_warm(emu.requests)
+
+
+async def test_a_script_that_rejoins_is_told_of_a_waiting_approval(emu, client, refund, refunds):
+    emu.script, agent = [asks(1), "done"], make_agent(refund)
+    agent.task_queue = f"{agent.name}{PRIVATE}earlier"
+    async with serving(client, agent):
+        id = await client.submit(agent.name, "Go", task_queue=agent.task_queue)
+        await until(lambda: client.pending(id))
+    agent.hooks.on("approval", lambda asked: client.approve(asked.run_id, asked.data["call_id"]))
+    assert ((await agent.run("Go", id=id)).output, refunds) == ("done", [1])

@@ -189,3 +189,22 @@ async def test_cancel_reaches_sub_agents(emu, client):
     assert (await client.status(f"{id}~{child.name}-1.0")).status == "cancelled"
     checkpoint, _ = await (await client.find(id)).checkpoint()
     assert checkpoint.state.usage.input_tokens == sum(exchange.input_tokens for exchange in emu.requests)
+
+
+async def test_an_interrupted_call_is_stopped_and_still_booked(emu, client):
+    emu.hold(after_start=True)
+    agent, speaking = make_agent(), asyncio.Event()
+    agent.hooks.on("llm_text", lambda _: speaking.set())
+    async with agent.conversation() as chat:
+        turn = asyncio.create_task(chat.send("Go"))
+        await speaking.wait()
+        await chat.interrupt()
+        assert ((await turn).stop_reason) == "cancelled"
+
+        async def stopped():
+            described = await client.temporal.get_workflow_handle(chat.id).describe()
+            return not described.raw_description.pending_activities
+
+        await until(stopped)
+        usage = (await chat.send("Again")).usage
+    assert usage.input_tokens == sum(exchange.input_tokens for exchange in emu.requests)

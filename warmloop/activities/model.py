@@ -101,6 +101,20 @@ class Attempt:
         with telemetry.model_span(call, self.request.settings) as span:
             try:
                 result = await self._exchange()
+            except asyncio.CancelledError:
+                why = activity.cancellation_details()
+                if not (why and why.cancel_requested):
+                    self.beat()
+                    raise
+                # A cancellation cannot carry details, and the tokens in flight are billed all the same.
+                used = encode(self._so_far(self.in_flight))
+                raise ApplicationError(
+                    "Cancelled",
+                    used,
+                    type=names.CANCELLED,
+                    non_retryable=True,
+                    category=ApplicationErrorCategory.BENIGN,
+                ) from None
             except Exception as error:
                 # Without its cause, whose text has not been scrubbed.
                 raise self._failure(error) from None

@@ -13,6 +13,7 @@ from temporalio import activity
 from temporalio.client import WithStartWorkflowOperation, WorkflowHandle
 from temporalio.common import RawValue, WorkflowIDConflictPolicy
 from temporalio.exceptions import TemporalError
+from temporalio.service import RPCError, RPCStatusCode
 
 from warmloop.logs import logger, scrub
 from warmloop.providers.base import LLMProvider, PrefixStore, Request
@@ -107,7 +108,9 @@ async def _failing_open() -> AsyncIterator[None]:
         async with asyncio.timeout(PATIENCE_SECONDS):
             yield
     except (TimeoutError, TemporalError) as error:
-        logger().warning("warmloop.prefix_uncoordinated", error=type(error).__name__)
+        # The workflow closes when nobody is left to wait, so not finding it is no fault.
+        if not (isinstance(error, RPCError) and error.status == RPCStatusCode.NOT_FOUND):
+            logger().warning("warmloop.prefix_uncoordinated", error=type(error).__name__)
 
 
 class ColdStarts:

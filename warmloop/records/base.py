@@ -11,7 +11,9 @@ VERSION = 1
 class Record(BaseModel):
     """Plain data. Defaults are left out of history and digests, so a default may never change."""
 
-    model_config = ConfigDict(frozen=True, defer_build=True, ser_json_bytes="base64", val_json_bytes="base64")
+    model_config = ConfigDict(
+        frozen=True, defer_build=True, allow_inf_nan=False, ser_json_bytes="base64", val_json_bytes="base64"
+    )
 
     def compact(self) -> bytes:
         return self.__pydantic_serializer__.to_json(self, exclude_defaults=True)

@@ -20,7 +20,7 @@ class Budget(Record):
     steps: Annotated[int, Field(ge=0)] | None = None
     tokens: Annotated[int, Field(ge=0)] | None = None
     """Input and output together."""
-    usd: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
+    usd: Annotated[float, Field(ge=0)] | None = None
 
     def tighter(self, other: "Budget") -> "Budget":
         theirs = vars(other)
@@ -49,7 +49,7 @@ class Budget(Record):
 class Limits(Record):
     """Timeouts, in seconds, and sizes. They are pinned when a run starts."""
 
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(extra="forbid")
 
     heartbeat_timeout: Annotated[float, Field(ge=1)] = 6
     """How long a dead worker goes unnoticed. Shorter costs more actions on Temporal Cloud."""
@@ -63,7 +63,7 @@ class Limits(Record):
     """How long before a cache entry ends its ping is due. A failover has to fit into it."""
     tool_result_bytes: Annotated[int, Field(ge=200)] = 100_000
     """Text beyond this reaches the model cut, with a note."""
-    rollover_events: Annotated[int, Field(ge=20, le=20_000)] = 6_000
+    rollover_events: Annotated[int, Field(ge=20, le=20_000)] = 8_000
     """History length at which a run continues as new. A longer history takes longer to replay."""
     clock_speed: PositiveFloat = 1
     """For tests: how much faster than real time the vendor's clock runs."""

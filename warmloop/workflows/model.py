@@ -4,6 +4,7 @@ import asyncio
 from typing import Any
 
 from pydantic import ValidationError
+from temporalio import workflow
 from temporalio.exceptions import ApplicationError, FailureError
 from temporalio.exceptions import TimeoutError as TemporalTimeout
 
@@ -75,9 +76,25 @@ class Model:
         return result
 
     async def send(self, call: ModelCall) -> ModelResult:
-        state, limits, ping = self.state, self.state.plan.limits, call.purpose == "ping"
-        if not ping:
+        state = self.state
+        if call.purpose != "ping":
             self.check_cancelled()
+        # An interrupt does not wait for the worker, but what the call has used is booked when it reports.
+        booking = asyncio.create_task(self._book(call))
+        try:
+            result = await asyncio.shield(booking)
+        except asyncio.CancelledError:
+            booking.cancel()
+            raise
+        if isinstance(result, FailureError):
+            raise result
+        state.step += call.purpose != "ping"
+        refused = (drop.field for drop in result.cache.dropped if drop.lasting)
+        state.omit = tuple(dict.fromkeys((*state.omit, *refused)))
+        return result
+
+    async def _book(self, call: ModelCall) -> ModelResult | FailureError:
+        state, limits, ping = self.state, self.state.plan.limits, call.purpose == "ping"
         last = state.last
         try:
             result = await perform(
@@ -88,15 +105,13 @@ class Model:
                 attempts=PING_ATTEMPTS if ping else MAX_ATTEMPTS,
                 heartbeat=limits.heartbeat_timeout,
                 summary=display.request_summary(call, state.plan.traits),
+                cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
             )
         except FailureError as error:
             state.spend(_attempts(error).used)
-            raise
-        meters.count(state.plan, call, result, last)
+            return error
         state.spend(result.billed, steps=0 if ping else 1)
-        state.step += not ping
-        refused = (drop.field for drop in result.cache.dropped if drop.lasting)
-        state.omit = tuple(dict.fromkeys((*state.omit, *refused)))
+        meters.count(state.plan, call, result, last)
         return result
 
     def _advance(self, call: ModelCall, result: ModelResult, started_at: float) -> None:
