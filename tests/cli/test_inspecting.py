@@ -9,6 +9,7 @@ from temporalio.api.common.v1 import Payload
 from temporalio.converter import PayloadCodec
 
 from tests.report.scenes import HOSTILE, command, refund
+from tests.support.processes import until
 from tests.support.runs import SYSTEM, fetch, make_agent, raw_inputs, tool_loop, unique
 from warmloop import Client, RunFailed, server
 from warmloop.testing import Fault
@@ -26,6 +27,15 @@ class Reversing(PayloadCodec):
         return [
             Payload.FromString(p.data[::-1]) if p.metadata["encoding"] == b"reversed" else p for p in payloads
         ]
+
+
+async def listed(client, *results):
+    """The list of runs lags a little behind them."""
+
+    async def closed():
+        return {result.id for result in results} <= {run.id async for run in client.runs() if run.closed_at}
+
+    await until(closed)
 
 
 async def test_inspect_prints_a_table_json_and_a_request(emu, client):
@@ -58,9 +68,10 @@ async def test_inspect_prints_a_table_json_and_a_request(emu, client):
         assert refused.exit_code and said in refused.stderr
 
 
-async def test_encrypted_history_needs_its_codec(emu, temporal):
+async def test_encrypted_history_needs_its_codec(emu, client):
     agent, codec = make_agent(), f"{__file__}:Reversing"
     result = await agent.run("Go", client=await Client.connect(codec=Reversing()))
+    await listed(client, result)
     assert "codec" in (await command("inspect", result.id)).stderr
     assert result.id in json.loads((await command("report", "--json", "--limit", 3)).stdout)["unreadable"]
     found = json.loads((await command("inspect", result.id, "--json", "--codec", codec)).stdout)
@@ -83,9 +94,11 @@ async def test_a_vendors_error_stays_text_on_the_terminal(emu, temporal):
 async def test_report_shows_the_text_that_changes_a_key_and_does_not_blame_tenants(emu, client):
     drifting = make_agent(system_prompt=lambda: f"{SYSTEM}\x1b[2J Request {uuid.uuid4()}")
     steady = make_agent()
+    for _ in range(2):
+        async with make_agent().conversation() as idle:
+            await idle.send("It stays open, and is older than the limit reaches")
     drifted = [await drifting.run("Go") for _ in range(3)]
-    for salt in "aab":
-        await steady.run("Go", key_salt=salt)
+    await listed(client, *drifted, *[await steady.run("Go", key_salt=salt) for salt in "aab"])
 
     agents = {
         one["agent"]: one
@@ -119,20 +132,22 @@ rules = "Be careful. " * 400
 clock = Agent("clock", config=AgentConfig(system_prompt=lambda: f"{rules}It is {int(time.time())}."))
 shuffled = Agent("shuffled", config=AgentConfig(system_prompt=rules + " ".join(set("abcdefghijkl"))))
 short = Agent("short", config=AgentConfig(system_prompt="Be brief."))
+renamed = Agent(f"agent-{time.time_ns()}", description="Helps.")
 config = AgentConfig(system_prompt=rules, budget=Budget(usd=1))
-agent = Agent("parent", config=config, tools=[clock, shuffled, short])
+agent = Agent("parent", config=config, tools=[clock, shuffled, short, renamed.as_tool(name="other")])
 '''
 
 
 async def test_check_finds_a_clock_and_a_sets_order_with_no_key_and_starts_no_server(tmp_path):
     (tmp_path / "app.py").write_text(APP)
     checked = await command("check", f"{tmp_path}/app.py:agent")
-    parent, clock, shuffled, _, short, runs = checked.stdout.splitlines()
+    parent, clock, shuffled, _, short, renamed, runs = checked.stdout.splitlines()
     assert checked.exit_code == 1
     assert parent.startswith("ok: parent: key ")
     assert re.match(r"FAILED: clock: .* system prompt, at character 4,81\d: '….*It is \d+\.' became", clock)
     assert re.match(r"FAILED: shuffled: .* system prompt, at character 4,80\d", shuffled)
     assert short.startswith("warning: short: the prefix is probably below the model's minimum of 512 tokens")
+    assert re.match(r"FAILED: agent-\d+: another process has no agent of this name", renamed)
     assert "no Temporal server" in runs
     assert not (server.home() / "temporal.db").exists()
 

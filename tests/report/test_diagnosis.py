@@ -19,10 +19,12 @@ from warmloop.report.difference import first_difference
 
 
 @pytest.fixture
-def judge(emu):
+async def judge(emu):
+    hosted = {vendor: HostedAgent(make_agent(fetch, vendor=vendor)) for vendor in ("anthropic", "gemini")}
+
     async def judge(before, now, *, vendor="anthropic", gap=1, ttl=None, tail="", unsigned=0, **result):
         """Each of `before` and `now` is the whole prompt, the read and the write."""
-        plan, _ = await HostedAgent(make_agent(fetch, vendor=vendor)).pin(PinRequest(agent="a"))
+        plan, _ = await hosted[vendor].pin(PinRequest(agent="a"))
         hint = PromptCacheHint(prefix_key="k", breakpoints=("system", "message:0"), ttl_seconds=ttl)
         prompt = Cursor(definition="d", base=Head(count=3), new=(Ref(digest="", size=400, tokens=100),))
         call = ModelCall(cache=hint, step=2, agent="a", prompt=prompt, session="", tail=tail)
@@ -78,7 +80,7 @@ async def test_a_miss_is_never_more_than_what_was_not_read(judge):
         read = rng.choice([0, rng.randint(0, prompt)])
         return prompt, read, rng.choice([0, prompt - read])
 
-    for _ in range(60):
+    for _ in range(1_000):
         before, now = rng.choice([None, counts(), counts()]), counts()
         if miss := await judge(
             before, now, vendor=rng.choice(["anthropic", "gemini"]), gap=rng.randrange(600)

@@ -44,15 +44,15 @@ def test_other_tests_keep_their_environment():
 """
 
 
-async def test_the_documented_test_reaches_neither_the_users_vendor_nor_their_server(
-    client, tmp_path, monkeypatch
-):
+def test_the_documented_test_reaches_neither_the_users_vendor_nor_their_server(tmp_path, monkeypatch):
     [documented] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/testing.md").read_text(), re.DOTALL)
     for name, source in {"app": APP, "test_documented": documented, "test_more": MORE}.items():
         (tmp_path / f"{name}.py").write_text(source)
     with Emulator() as real:
         monkeypatch.setenv("ANTHROPIC_API_KEY", "a-real-key")
         monkeypatch.setenv("ANTHROPIC_BASE_URL", real.base_url("anthropic"))
+        # It is no Temporal server, so a test that went there would fail.
+        monkeypatch.setenv("TEMPORAL_ADDRESS", f"127.0.0.1:{real.port}")
         monkeypatch.setenv("REAL_URL", real.base_url("anthropic"))
         monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
         options = ["-p", "warmloop", "-p", "asyncio", "--asyncio-mode=auto", f"--basetemp={tmp_path / 'tmp'}"]
@@ -61,9 +61,6 @@ async def test_the_documented_test_reaches_neither_the_users_vendor_nor_their_se
         )
     assert "4 passed" in done.stdout, done.stdout + done.stderr
     assert real.requests == []
-    assert "support" not in [
-        run.agent async for run in client.runs() if run.started_at.timestamp() > real.clock.offset
-    ]
 
 
 def test_loading_the_plugin_imports_nothing_heavy():

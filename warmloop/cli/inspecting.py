@@ -85,8 +85,6 @@ def report(
     codec: Codec = None,
 ) -> None:
     """Show hit rate, spend, saving and the dearest misses of recent runs, by agent and prefix key."""
-    if hours != hours:
-        raise typer.BadParameter("--hours must be a number")
 
     async def work() -> None:
         from datetime import UTC, datetime, timedelta

@@ -65,7 +65,7 @@ def _elapsed(rows: Sequence[Row], index: int) -> float:
 
 
 def _bar(rows: Sequence[Row], first: int, count: int, x: float, slot: float, scale: float) -> Bar:
-    """Of several calls it shows the one that read least of its prompt, as an average would hide a miss."""
+    """Of several calls it shows the one that missed most, as an average would hide a miss."""
     group = list(enumerate(rows[first : first + count], first))
     index, row = max(
         group, key=lambda pair: (pair[1].miss.tokens if pair[1].miss else 0, bool(pair[1].result))

@@ -58,8 +58,10 @@ def findings(builds: Sequence[Build]) -> Iterator[tuple[str, str]]:
     first, *others = builds
     for name, pinned in first.agents.items():
         plan = pinned.plan
-        # A sub-agent that another process lacks shows as a difference in its parent's tools.
-        twins = (other.agents[name].definition for other in others if name in other.agents)
+        if any(name not in other.agents for other in others):
+            yield "FAILED", f"{name}: another process has no agent of this name"
+            continue
+        twins = (other.agents[name].definition for other in others)
         differences = (first_difference(pinned.definition, t) for t in twins if t and pinned.definition)
         if difference := next(filter(None, differences), None):
             yield "FAILED", f"{name}: the prefix differs between processes: {difference}"

@@ -62,12 +62,6 @@ class Fleet:
 async def survey(client: Client, *, agent: str | None, since: datetime | None, limit: int) -> Fleet:
     """A sub-agent's run counts under its own agent, and not under its parent's."""
     fleet, slots = Fleet(), asyncio.Semaphore(ledger.PARALLEL_READS)
-    chosen: list[RunStatus] = []
-    async for status in client.runs(agent):
-        if since is None or status.closed_at is None or status.closed_at >= since:
-            chosen.append(status)
-        if len(chosen) == limit:
-            break
     by_agent: dict[str, list[Ledger]] = {}
 
     async def take(status: RunStatus) -> None:
@@ -79,12 +73,24 @@ async def survey(client: Client, *, agent: str | None, since: datetime | None, l
         except Unreadable:
             fleet.unreadable.append(status.id)
 
-    await asyncio.gather(*map(take, chosen))
+    await asyncio.gather(*map(take, await _latest(client, agent, since, limit)))
     for name, ledgers in by_agent.items():
         ledgers.sort(key=lambda one: one.rows[0].scheduled_at)
         fleet.agents.append(AgentReport(name, ledgers, await _drift(ledgers)))
     fleet.agents.sort(key=lambda one: (-(_usage(one.rows).cost_usd or 0), one.name))
     return fleet
+
+
+async def _latest(client: Client, agent: str | None, since: datetime | None, limit: int) -> list[RunStatus]:
+    """Temporal lists every open run first, so idle conversations alone would fill the limit."""
+    found, closed = [], 0
+    async for status in client.runs(agent):
+        if since is None or status.closed_at is None or status.closed_at >= since:
+            found.append(status)
+        closed += status.closed_at is not None
+        if closed == limit:
+            break
+    return sorted(found, key=lambda status: status.closed_at or status.started_at)[-limit:]
 
 
 async def _drift(ledgers: list[Ledger]) -> Drift | None:
