@@ -1,51 +1,28 @@
-import asyncio
 import os
-import signal
 
 import pytest
 
 from tests.support.processes import Workers
 from tests.support.runs import unique
-from warmloop import Client, server
+from warmloop import Client
 from warmloop.testing import Emulator
-
-OUTSIDE_SETTINGS = (
-    "TEMPORAL_",
-    "ANTHROPIC_",
-    "OPENAI_",
-    "AZURE_OPENAI_",
-    "OPENROUTER_",
-    "GEMINI_",
-    "GOOGLE_",
-)
+from warmloop.testing.pytest_plugin import VENDOR_SETTINGS
 
 
 @pytest.fixture(autouse=True)
 def own_environment(request, monkeypatch, tmp_path):
     """No test reaches a developer's own server, data or vendor account by accident."""
-    kept = OUTSIDE_SETTINGS[1:] if request.node.get_closest_marker("live") else ()
+    vendors = () if request.node.get_closest_marker("live") else VENDOR_SETTINGS
     for name in list(os.environ):
-        if name.startswith(OUTSIDE_SETTINGS) and not name.startswith(kept):
+        if name.startswith(("TEMPORAL_", *vendors)):
             monkeypatch.delenv(name)
     monkeypatch.setenv("TEMPORAL_CONFIG_FILE", str(tmp_path / "no-profiles.toml"))
     monkeypatch.setenv("WARMLOOP_HOME", str(tmp_path / "home"))
 
 
-@pytest.fixture(scope="session")
-def dev_server(tmp_path_factory):
-    """A real Temporal server with its UI, set up as the embedded one is."""
-    started = asyncio.run(
-        server.start(tmp_path_factory.mktemp("temporal"), server.free_port(), server.free_port())
-    )
-    yield started
-    os.kill(started.pid, signal.SIGKILL)
-
-
 @pytest.fixture
-def temporal(dev_server, own_environment, monkeypatch):
-    """Points this process and its children at the server."""
-    monkeypatch.setenv("TEMPORAL_ADDRESS", dev_server.address)
-    return dev_server
+def temporal(own_environment, warmloop_temporal):
+    return warmloop_temporal
 
 
 @pytest.fixture

@@ -103,16 +103,26 @@ class Client:
         return await _status(await self._describe(id))
 
     async def runs(self, agent: str | None = None, *, running: bool = False) -> AsyncIterator[RunStatus]:
-        """Runs and conversations, newest first."""
-        which = 'ExecutionStatus = "Running"' if running else 'ExecutionStatus != "ContinuedAsNew"'
+        """Runs and conversations, newest first: open ones by their start, and closed ones by their end."""
+        # Temporal lists every open run first, so idle conversations would hide all the rest.
+        kinds = ['= "Running"'] if running else ['= "Running"', 'NOT IN ("Running", "ContinuedAsNew")']
+        ours = f'WorkflowType IN ("{names.RUN}", "{names.CONVERSATION}")'
+        lists = [
+            self.temporal.list_workflows(f"{ours} AND ExecutionStatus {kind}", page_size=200)
+            for kind in kinds
+        ]
         seen = set()
         with translated(""):
-            query = f'WorkflowType IN ("{names.RUN}", "{names.CONVERSATION}") AND {which}'
-            async for found in self.temporal.list_workflows(query, page_size=200):
+            heads = {rest: found for rest in lists if (found := await anext(rest, None))}
+            while heads:
+                rest = max(heads, key=lambda key: heads[key].close_time or heads[key].start_time)
+                status = await _status(heads.pop(rest))
                 # A resumed run has a failed one before it.
-                if found.id not in seen and agent in (None, (status := await _status(found)).agent):
-                    seen.add(found.id)
+                if status.id not in seen and agent in (None, status.agent):
+                    seen.add(status.id)
                     yield status
+                if found := await anext(rest, None):
+                    heads[rest] = found
 
     async def is_polled(self, task_queue: str) -> bool:
         """Whether a worker has polled this queue lately."""

@@ -14,7 +14,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from filelock import FileLock, Timeout
-from temporalio.worker import Worker
 
 from warmloop import server
 from warmloop.activities.events import approval_data
@@ -46,8 +45,7 @@ class _Host:
 
     client: Client
     plugin: WarmloopPlugin
-    prefixes: Worker
-    running: asyncio.Task[None]
+    closing: contextlib.AsyncExitStack
 
 
 @dataclass
@@ -73,27 +71,68 @@ async def _hosting(agent: Agent, client: Client | None) -> AsyncIterator[_Host]:
                 plugin = WarmloopPlugin(agent, prefix_queue=queue)
                 client = client or await Client.connect()
                 await client.check_namespace()
-                worker = make_worker(client, plugin, queue, shutdown_grace=0)
-                slot.host = _Host(client, plugin, worker, asyncio.create_task(worker.run()))
+                slot.host = _Host(client, plugin, contextlib.AsyncExitStack())
+                await slot.host.closing.enter_async_context(_working(slot.host, queue))
         yield slot.host
     finally:
         slot.users -= 1
         if not slot.users:
             del _slots[key]
             if slot.host:
-                await slot.host.prefixes.shutdown()
-                await slot.host.running
+                await slot.host.closing.aclose()
 
 
 @contextlib.asynccontextmanager
-async def _serving(host: _Host, task_queue: str) -> AsyncIterator[None]:
-    """A run on a named queue belongs to its workers, and is only waited for."""
+async def _working(host: _Host, task_queue: str) -> AsyncIterator[asyncio.Task[None]]:
+    """Not `async with worker`, which never returns once `asyncio.run` has cancelled every task."""
+    worker = make_worker(host.client, host.plugin, task_queue, shutdown_grace=0)
+    working = asyncio.create_task(worker.run())
+    try:
+        yield working
+    finally:
+        stopping = asyncio.create_task(worker.shutdown())
+        while not (await asyncio.wait([working], timeout=0.1))[0]:
+            if working.cancelling():
+                working.cancel()  # Its pollers are gone, so it would wait for them for ever.
+        stopping.cancel()
+        if not working.cancelled():
+            working.result()
+
+
+@contextlib.asynccontextmanager
+async def _serving(
+    host: _Host, task_queue: str, stop: Callable[[], Awaitable[object]]
+) -> AsyncIterator[None]:
+    """Serve a run while the block lasts, and `stop` it if the block is cancelled."""
     if PRIVATE not in task_queue:
+        # It belongs to its workers, and is only waited for.
         await host.client.warn_if_unserved(task_queue)
         yield
         return
-    async with make_worker(host.client, host.plugin, task_queue, shutdown_grace=0):
-        yield
+    caller, inside = asyncio.current_task(), True
+
+    def interrupt(working: asyncio.Task[None]) -> None:
+        if caller and inside and not working.cancelled():
+            caller.cancel()  # The worker has failed, and its error takes this one's place.
+
+    async def stop_quietly() -> None:
+        with contextlib.suppress(WarmloopError):
+            await stop()
+
+    async with _working(host, task_queue) as working:
+        working.add_done_callback(interrupt)
+        try:
+            yield
+        except asyncio.CancelledError:
+            # The worker stays until the run has recorded where it stopped, unless it is gone itself.
+            inside, stopping = False, asyncio.create_task(stop_quietly())
+            await asyncio.wait(
+                [stopping], timeout=1 if working.done() or working.cancelling() else CANCEL_TIMEOUT
+            )
+            stopping.cancel()
+            raise
+        finally:
+            inside = False
 
 
 async def _existing(client: Client, id: str) -> RunStatus | None:
@@ -179,24 +218,18 @@ async def _see_through(
     host: _Host, agent: Agent, id: str, begin: Callable[[str], Awaitable[object]]
 ) -> RunResult:
     queue, rejoined = await _queue_for(host, agent, id)
-    async with _serving(host, queue):
-        try:
-            await begin(queue)
-            # The process that was told of a waiting approval is gone, and this one has to know.
-            for pending in await host.client.pending(id) if rejoined and PRIVATE in queue else ():
-                data = approval_data(pending)
-                await agent.hooks.fire(
-                    HookContext(HookEvent.APPROVAL, pending.run_id, agent.name, 0, data=data)
-                )
-            return await host.client.result(id, agent.output_type)
-        except asyncio.CancelledError:
-            if PRIVATE in queue:
-                # The worker has to stay until the run has recorded where it stopped.
-                with contextlib.suppress(WarmloopError, TimeoutError):
-                    async with asyncio.timeout(CANCEL_TIMEOUT):
-                        await host.client.cancel(id)
-                        await host.client.result(id)
-            raise
+
+    async def cancel() -> None:
+        await host.client.cancel(id)
+        await host.client.result(id)
+
+    async with _serving(host, queue, cancel):
+        await begin(queue)
+        # The process that was told of a waiting approval is gone, and this one has to know.
+        for pending in await host.client.pending(id) if rejoined and PRIVATE in queue else ():
+            data = approval_data(pending)
+            await agent.hooks.fire(HookContext(HookEvent.APPROVAL, pending.run_id, agent.name, 0, data=data))
+        return await host.client.result(id, agent.output_type)
 
 
 @contextlib.asynccontextmanager
@@ -209,14 +242,8 @@ async def conversation(
         chat = host.client.conversation(
             agent.name, task_queue=queue, output_type=agent.output_type, **options
         )
-        async with _serving(host, queue):
-            try:
-                yield chat
-            except asyncio.CancelledError:
-                if PRIVATE in queue:
-                    with contextlib.suppress(WarmloopError, TimeoutError):
-                        await asyncio.wait_for(chat.interrupt(), CANCEL_TIMEOUT)
-                raise
+        async with _serving(host, queue, chat.interrupt):
+            yield chat
 
 
 async def stream(

@@ -63,9 +63,9 @@ def home() -> Path:
 async def ensure() -> Server:
     """The running server, started if need be. It outlives this process, as others may share it."""
     async with AsyncFileLock(home() / "server.lock"):
+        if found := await running():
+            return found
         last = _recorded()
-        if last and await _cluster_id(last) == last.cluster_id:
-            return last
         port = free_port(last.port if last else PORT)
         server = await start(home(), port, free_port(last.ui_port if last else UI_PORT))
         draft = home() / "server.json.new"
@@ -75,12 +75,16 @@ async def ensure() -> Server:
         return server
 
 
+async def running() -> Server | None:
+    server = _recorded()
+    # After a reboot, both the port and the process id may be someone else's.
+    return server if server and await _cluster_id(server) == server.cluster_id else None
+
+
 async def stop() -> bool:
     """Returns whether it was running."""
     async with AsyncFileLock(home() / "server.lock"):
-        server = _recorded()
-        # After a reboot, both the port and the process id may be someone else's.
-        if server is None or await _cluster_id(server) != server.cluster_id:
+        if (server := await running()) is None:
             return False
         os.kill(server.pid, signal.SIGTERM)
         deadline = time.monotonic() + START_TIMEOUT

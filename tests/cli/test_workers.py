@@ -32,10 +32,10 @@ asyncio.run(main())
 
 
 @pytest.fixture(scope="module")
-def shared_worker(dev_server, tmp_path_factory):
+def shared_worker(warmloop_server, tmp_path_factory):
     queue, port = unique("queue"), server.free_port()
     settings = {
-        "TEMPORAL_ADDRESS": dev_server.address,
+        "TEMPORAL_ADDRESS": warmloop_server.address,
         "TEMPORAL_CONFIG_FILE": str(tmp_path_factory.mktemp("profiles") / "none.toml"),
         "DESK_QUEUE": queue,
     }

@@ -1,12 +1,14 @@
 import asyncio
 import os
 import signal
+from pathlib import Path
 
 import pytest
 
 from tests.support.app import build
 from tests.support.processes import until
 from tests.support.runs import assert_warm, model_calls
+from warmloop.errors import RunCancelled
 from warmloop.testing import Call, Say
 
 APP = "tests.support.app:agent"
@@ -14,6 +16,14 @@ SCRIPT = """
 import asyncio, sys
 from tests.support.app import agent
 print("result:", asyncio.run(agent.run(sys.argv[1], id=sys.argv[2] or None)).id)
+"""
+LEAVES = """
+import asyncio, sys
+from tests.support.app import agent, gate
+async def main():
+    pending = asyncio.create_task(agent.run("Go", id=sys.argv[1]))
+    await gate("go", 0)
+asyncio.run(main())
 """
 
 
@@ -118,3 +128,14 @@ async def test_ctrl_c_cancels_the_run_and_it_can_be_resumed(emu, client, workers
     assert (await client.status(id)).status == "cancelled"
     assert (await build().resume(id)).output == "done"
     assert_warm(emu.requests)
+
+
+@pytest.mark.usefixtures("ledger")
+async def test_a_program_that_ends_with_a_run_pending_exits_and_cancels_it(emu, client, workers):
+    hold, id = emu.hold(), os.environ["AGENT"]
+    script = workers.spawn("-c", LEAVES, id)
+    await until(hold.reached.is_set)
+    Path(os.environ["LEDGER"]).with_name("go").touch()
+    assert await asyncio.to_thread(script.wait) == 0, script.log.read_text()
+    with pytest.raises(RunCancelled):
+        await build().run("Go", id=id)

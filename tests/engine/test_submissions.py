@@ -4,6 +4,7 @@ from temporalio.api.common.v1 import Payload
 from temporalio.client import WorkflowFailureError
 from temporalio.common import RawValue
 
+from tests.support.processes import until
 from tests.support.runs import fetch, make_agent, serving, unique
 from warmloop import (
     Agent,
@@ -137,3 +138,18 @@ async def test_what_cannot_be_a_run_is_refused_at_once(client):
 async def test_a_failing_system_prompt_function_fails_the_run_by_name(emu, temporal):
     with pytest.raises(RunFailed, match="ZeroDivisionError"):
         await make_agent(system_prompt=lambda: 1 / 0).run("Go")
+
+
+async def test_an_idle_conversation_does_not_hide_newer_runs(emu, client):
+    agent = make_agent()
+    async with serving(client, agent):
+        first = await client.result(await client.submit(agent.name, "Go"))
+        chat = client.conversation(agent.name)
+        await chat.send("Go")
+        last = await client.result(await client.submit(agent.name, "Go"))
+
+    async def listed():
+        runs = [(run.id, run.status) async for run in client.runs(agent.name)]
+        return (last.id, "completed") in runs and runs
+
+    assert await until(listed) == [(last.id, "completed"), (chat.id, "running"), (first.id, "completed")]

@@ -1,9 +1,11 @@
 """A worker process for agents given as `module:name`."""
 
 import asyncio
+import os
 import pkgutil
 import sys
 
 from warmloop import serve
 
-asyncio.run(serve(*map(pkgutil.resolve_name, sys.argv[1:])))
+eager = bool(os.environ.get("EAGER", "yes"))
+asyncio.run(serve(*map(pkgutil.resolve_name, sys.argv[1:]), disable_eager_activity_execution=not eager))

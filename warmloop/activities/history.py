@@ -2,12 +2,14 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from pydantic import ValidationError
 from temporalio.api.common.v1 import Payload, WorkflowExecution
+from temporalio.api.failure.v1 import Failure
 from temporalio.api.history.v1 import HistoryEvent
 from temporalio.api.workflowservice.v1 import GetWorkflowExecutionHistoryReverseRequest
 from temporalio.client import Client, WorkflowHistoryEventFilterType
@@ -74,6 +76,8 @@ class Item:
     workflow_id: str = ""
     run_id: str = ""
     """With `workflow_id`, the first run of a child."""
+    failure: Callable[[], Awaitable[BaseException]] | None = None
+    """Decodes the error of an activity that failed for good."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -167,7 +171,7 @@ class _Reader:
         self._run = run
         self._own = WorkflowSerializationContext(run.client.namespace, run.workflow_id)
         self._inputs: dict[int, Item] = {}
-        self._results: dict[int, tuple[Payload, float]] = {}
+        self._results: dict[int, tuple[Payload | Failure, float]] = {}
 
     def feed(self, event: HistoryEvent) -> Iterator[Item]:
         kind = event.WhichOneof("attributes")
@@ -191,6 +195,8 @@ class _Reader:
                 )
             case "activity_task_completed":
                 yield from self._closed(about.scheduled_event_id, about.result.payloads[0], at)
+            case "activity_task_failed" | "activity_task_timed_out":
+                yield from self._closed(about.scheduled_event_id, about.failure, at)
             case "child_workflow_execution_completed":
                 yield from self._closed(about.initiated_event_id, about.result.payloads[0], at)
             case "marker_recorded" if "result" in about.details and "data" in about.details:
@@ -216,12 +222,17 @@ class _Reader:
             yield from self._closed(item.event_id, *self._results.pop(item.event_id))
         yield item
 
-    def _closed(self, event_id: int, payload: Payload, at: float) -> Iterator[Item]:
+    def _closed(self, event_id: int, outcome: Payload | Failure, at: float) -> Iterator[Item]:
         item = self._inputs.pop(event_id, None)
         if item is None:
-            self._results[event_id] = (payload, at)
-        elif item.input:
-            result = self._seal([payload], item.input.context)
+            self._results[event_id] = (outcome, at)
+        elif item.input is None:
+            return
+        elif isinstance(outcome, Failure):
+            converter = item.input.converter.with_context(item.input.context)
+            yield Item(item.name, at, event_id, failure=functools.partial(converter.decode_failure, outcome))
+        else:
+            result = self._seal([outcome], item.input.context)
             yield Item(item.name, at, event_id, item.input, result, item.workflow_id)
 
     def _seal(self, payloads: Sequence[Payload], context: SerializationContext) -> Sealed | None:

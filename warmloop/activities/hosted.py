@@ -3,8 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-from temporalio.exceptions import ApplicationError
-
+from warmloop.activities.runtime import permanent
 from warmloop.hooks import Hooks
 from warmloop.providers.base import LLMProvider
 from warmloop.records.calls import RunContext
@@ -29,7 +28,5 @@ class Hosted(Protocol):
 def find_agent(agents: Mapping[str, Hosted], name: str) -> Hosted:
     if name not in agents:
         served = ", ".join(agents)
-        raise ApplicationError(
-            f"Unknown agent {name!r}. This worker serves: {served}", type="UnknownAgent", non_retryable=True
-        )
+        raise permanent(f"Unknown agent {name!r}. This worker serves: {served}", "UnknownAgent")
     return agents[name]

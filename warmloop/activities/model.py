@@ -107,14 +107,7 @@ class Attempt:
                     self.beat()
                     raise
                 # A cancellation cannot carry details, and the tokens in flight are billed all the same.
-                used = encode(self._so_far(self.in_flight))
-                raise ApplicationError(
-                    "Cancelled",
-                    used,
-                    type=names.CANCELLED,
-                    non_retryable=True,
-                    category=ApplicationErrorCategory.BENIGN,
-                ) from None
+                raise permanent("Cancelled", names.CANCELLED, encode(self._so_far(self.in_flight))) from None
             except Exception as error:
                 # Without its cause, whose text has not been scrubbed.
                 raise self._failure(error) from None

@@ -7,7 +7,7 @@ from typing import Any
 
 from temporalio import activity
 from temporalio.client import WorkflowHandle
-from temporalio.exceptions import ApplicationError
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from warmloop.activities.history import Run
 from warmloop.records import names
@@ -62,8 +62,10 @@ async def upload(handle: WorkflowHandle[Any, Any], parcel_id: str, parcel: Parce
 
 
 def too_large_for_inline() -> ApplicationError:
-    return ApplicationError("The result goes by a regular activity", type=names.TOO_LARGE, non_retryable=True)
+    return permanent("The result goes by a regular activity", names.TOO_LARGE)
 
 
 def permanent(message: str, kind: str, *details: Any) -> ApplicationError:
-    return ApplicationError(message, *details, type=kind, non_retryable=True)
+    """Benign, so that the SDK logs no traceback for an error that the run reports by itself."""
+    benign = ApplicationErrorCategory.BENIGN
+    return ApplicationError(message, *details, type=kind, non_retryable=True, category=benign)

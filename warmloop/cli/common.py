@@ -101,7 +101,7 @@ def execute(work: Coroutine[Any, Any, T]) -> T:
 
 
 @contextlib.contextmanager
-def _users_code(doing: str) -> Iterator[None]:
+def users_code(doing: str) -> Iterator[None]:
     import traceback
 
     from warmloop.logs import scrub
@@ -128,7 +128,7 @@ def load(target: str) -> Any:
         if folder not in sys.path[:1]:
             sys.path.insert(0, folder)
     # Standard output is for the command's result.
-    with _users_code(f"import {source}"), contextlib.redirect_stdout(sys.stderr):
+    with users_code(f"import {source}"), contextlib.redirect_stdout(sys.stderr):
         found: Any = importlib.import_module(file.stem if file else source)
     if file and Path(getattr(found, "__file__", None) or "").resolve() != file.resolve():
         raise ConfigError(f"{source} has the name of another module, {file.stem}. Rename the file")
@@ -166,7 +166,7 @@ async def connect(codec: str | None, **options: Any) -> "Client":
 
     found = load(codec) if codec else None
     if callable(found):
-        with _users_code(f"make the codec {codec}"):
+        with users_code(f"make the codec {codec}"):
             found = found()
     if codec and found is None:
         raise ConfigError(f"{codec} gives None, not a PayloadCodec or a DataConverter")

@@ -159,7 +159,7 @@ def _build(target: str, file: Path) -> None:
     from warmloop.report.check import build, keyless
 
     with keyless() as default:
-        built = common.execute(build(common.load_agent(target), default, common._users_code))
+        built = common.execute(build(common.load_agent(target), default, common.users_code))
     file.write_text(built.model_dump_json(), encoding="utf-8")
 
 
@@ -186,5 +186,4 @@ async def _has_server() -> bool:
             return True
     except (RuntimeError, ValueError):
         return True  # Connecting says what is wrong with the settings.
-    last = server._recorded()
-    return last is not None and await server._cluster_id(last) == last.cluster_id
+    return await server.running() is not None

@@ -10,8 +10,11 @@ from typing import TypeVar
 from pydantic_core import to_json
 from temporalio.api.common.v1 import Payload
 from temporalio.common import RawValue
+from temporalio.exceptions import ApplicationError
+from temporalio.exceptions import TimeoutError as TemporalTimeout
 
 from warmloop.records.base import VERSION, Record, clean
+from warmloop.records.calls import Attempts
 from warmloop.records.run import Ask
 
 R = TypeVar("R", bound=Record)
@@ -35,3 +38,10 @@ def decode(kind: type[R], value: RawValue) -> R:
     if issubclass(kind, Ask):
         return accept(kind, json.loads(value.payload.data))
     return kind.model_validate_json(value.payload.data)
+
+
+def attempts_of(error: BaseException) -> Attempts:
+    """What a model activity that failed for good had used, from its failure or its last heartbeat."""
+    details = error.details if isinstance(error, ApplicationError) else ()
+    details = error.last_heartbeat_details if isinstance(error, TemporalTimeout) else details
+    return Attempts.model_validate(details[0]) if details else Attempts()

@@ -82,15 +82,16 @@ async def survey(client: Client, *, agent: str | None, since: datetime | None, l
 
 
 async def _latest(client: Client, agent: str | None, since: datetime | None, limit: int) -> list[RunStatus]:
-    """Temporal lists every open run first, so idle conversations alone would fill the limit."""
-    found, closed = [], 0
+    """Oldest first."""
+    found: list[RunStatus] = []
+    read = 0
     async for status in client.runs(agent):
+        # An open conversation may have begun long before and still be busy.
         if since is None or status.closed_at is None or status.closed_at >= since:
             found.append(status)
-        closed += status.closed_at is not None
-        if closed == limit:
+        if (read := read + 1) == limit:
             break
-    return sorted(found, key=lambda status: status.closed_at or status.started_at)[-limit:]
+    return found[::-1]
 
 
 async def _drift(ledgers: list[Ledger]) -> Drift | None:

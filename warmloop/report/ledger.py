@@ -7,9 +7,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from temporalio.exceptions import ApplicationError
-from temporalio.exceptions import TimeoutError as TemporalTimeout
-
 from warmloop.activities.history import CHILD, START, Item, Run, Sealed, Unreadable
 from warmloop.activities.transcripts import Transcripts
 from warmloop.cache.diagnosis import Cause, Miss, diagnose
@@ -17,12 +14,13 @@ from warmloop.client import Client, RunStatus
 from warmloop.connection import translated
 from warmloop.errors import RunNotFound
 from warmloop.records import names
-from warmloop.records.calls import Attempts, ModelCall, ModelResult
+from warmloop.records.calls import ModelCall, ModelResult
 from warmloop.records.messages import Message
 from warmloop.records.plan import Pinned, Plan
 from warmloop.records.run import LastRequest, RunResult, Submission
 from warmloop.records.transcript import Cursor, Definition
 from warmloop.records.usage import Usage
+from warmloop.records.wire import attempts_of
 from warmloop.report.difference import first_difference
 
 PARALLEL_READS = 8
@@ -166,7 +164,7 @@ class _Reader:
         self._last: LastRequest | None = None
         self._last_step: Row | None = None
         self._previous_start: float | None = None
-        self._open: dict[int, tuple[Row, LastRequest | None, Sealed]] = {}
+        self._open: dict[int, tuple[Row, LastRequest | None]] = {}
 
     async def read(self, latest: Run) -> None:
         runs = await latest.lineage()
@@ -175,15 +173,17 @@ class _Reader:
             for run, items in zip(batch, await asyncio.gather(*map(_items, batch)), strict=True):
                 for item in items:
                     await self._take(run, item)
-                if self._open:
-                    await self._read_failures(run)
+                self._open.clear()
 
     async def _take(self, run: Run, item: Item) -> None:
-        if item.name in (names.MODEL, names.PING) and item.input:
+        if item.failure and item.event_id in self._open:
+            (row, _), error = self._open.pop(item.event_id), await item.failure()
+            row.error, row.billed = str(error), attempts_of(error).used
+        elif item.name in (names.MODEL, names.PING) and item.input:
             if item.result:
                 await self._answered(item, await item.result.read(ModelResult))
             else:
-                self._scheduled(run, item, item.input, await item.input.read(ModelCall))
+                self._scheduled(run, item, await item.input.read(ModelCall))
         elif item.name == names.PIN and item.result:
             pinned = await item.result.read(Pinned)
             self._plan = pinned.plan
@@ -203,15 +203,15 @@ class _Reader:
                 self._last = state.last
             self._plan = state.plan
 
-    def _scheduled(self, run: Run, item: Item, sealed: Sealed, call: ModelCall) -> None:
+    def _scheduled(self, run: Run, item: Item, call: ModelCall) -> None:
         if self._plan is None:
             raise Unreadable(f"The history of {run.workflow_id} has a model call but no pinned agent")
         row = Row(run, self._plan, call, item.time, item.time)
         self.ledger.rows.append(row)
-        self._open[item.event_id] = (row, self._last, sealed)
+        self._open[item.event_id] = (row, self._last)
 
     async def _answered(self, item: Item, result: ModelResult) -> None:
-        row, last, _ = self._open.pop(item.event_id)
+        row, last = self._open.pop(item.event_id)
         row.result, row.billed = result.model_copy(update={"message": _NO_MESSAGE}), result.billed
         # The worker's clock may be off, and the server's brackets it.
         at = row.started_at = min(max(result.started_at, row.scheduled_at), item.time)
@@ -240,23 +240,3 @@ class _Reader:
             if difference := first_difference(before, after):
                 return dataclasses.replace(miss, detail=str(difference))
         return miss
-
-    async def _read_failures(self, run: Run) -> None:
-        """A call that failed for good says why, and what its attempts were billed."""
-        handle = run.client.get_workflow_handle(run.workflow_id, run_id=run.run_id)
-        async for event in handle.fetch_history_events():
-            for about in (
-                event.activity_task_failed_event_attributes,
-                event.activity_task_timed_out_event_attributes,
-            ):
-                if about.scheduled_event_id in self._open:
-                    row, _, sealed = self._open[about.scheduled_event_id]
-                    error = await sealed.converter.with_context(sealed.context).decode_failure(about.failure)
-                    row.error, row.billed = str(error), _billed(error)
-        self._open.clear()
-
-
-def _billed(error: BaseException) -> Usage:
-    details = error.details if isinstance(error, ApplicationError) else ()
-    details = error.last_heartbeat_details if isinstance(error, TemporalTimeout) else details
-    return Attempts.model_validate(details[0]).used if details else Usage()

@@ -3,18 +3,17 @@
 import asyncio
 from typing import Any
 
-from pydantic import ValidationError
 from temporalio import workflow
-from temporalio.exceptions import ApplicationError, FailureError
-from temporalio.exceptions import TimeoutError as TemporalTimeout
+from temporalio.exceptions import FailureError
 
 from warmloop.cache.hint import build_hint
 from warmloop.cache.planner import choose_tier, observe
 from warmloop.records import names
-from warmloop.records.calls import Attempts, ModelCall, ModelResult, Recorded, RunContext
+from warmloop.records.calls import ModelCall, ModelResult, Recorded, RunContext
 from warmloop.records.messages import Message
 from warmloop.records.run import LastRequest, State, Turn
 from warmloop.records.transcript import Cursor, ref
+from warmloop.records.wire import attempts_of
 from warmloop.workflows import display, meters
 from warmloop.workflows.steps import now, perform
 
@@ -108,7 +107,7 @@ class Model:
                 cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
             )
         except FailureError as error:
-            state.spend(_attempts(error).used)
+            state.spend(attempts_of(error).used)
             return error
         state.spend(result.billed, steps=0 if ping else 1)
         meters.count(state.plan, call, result, last)
@@ -170,17 +169,3 @@ class Model:
             state.context = link.digest
             state.cursor = state.cursor.add(message)
         return ""
-
-
-def _attempts(error: FailureError) -> Attempts:
-    details = (
-        error.last_heartbeat_details
-        if isinstance(error, TemporalTimeout)
-        else error.details
-        if isinstance(error, ApplicationError)
-        else ()
-    )
-    try:
-        return Attempts.model_validate(details[0]) if details else Attempts()
-    except ValidationError:
-        return Attempts()
