@@ -1,10 +1,11 @@
 """Logging, and keeping secrets out of error text."""
 
+import functools
 import os
 import re
 import sys
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TextIO
 
 from warmloop.records.base import clean
 
@@ -24,8 +25,15 @@ def logger() -> Any:
 
     if structlog.is_configured():
         return structlog.get_logger("warmloop")
+    return _default_logger(sys.stderr)
+
+
+@functools.lru_cache(maxsize=1)
+def _default_logger(stream: TextIO) -> Any:
+    import structlog
+
     renderer = structlog.processors.LogfmtRenderer(key_order=["event"], bool_as_flag=False)
-    return structlog.wrap_logger(structlog.PrintLogger(sys.stderr), processors=[renderer])
+    return structlog.wrap_logger(structlog.PrintLogger(stream), processors=[renderer]).bind()
 
 
 def scrub(text: str, secrets: Iterable[str] = ()) -> str:

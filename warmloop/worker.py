@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import gc
 import signal
 from collections import Counter
 from collections.abc import AsyncIterator, Sequence
@@ -30,6 +31,7 @@ from warmloop.workflows.run import Run
 STICKY_TIMEOUT = 2
 SHUTDOWN_GRACE = 120
 MAX_ACTIVITIES = 200
+GC_THRESHOLD = 20_000
 
 # A provider or a tool server may serve several agents, and is closed with the last of their workers.
 _users: Counter[int] = Counter()
@@ -122,7 +124,10 @@ def make_worker(
 async def serve(
     *agents: Agent, client: Client | None = None, cache_bytes: int = DEFAULT_CACHE_BYTES, **options: Any
 ) -> None:
-    """Serve each agent's task queue until SIGTERM or SIGINT, then let calls in flight finish."""
+    """Serve each agent's task queue until SIGTERM or SIGINT, then let calls in flight finish.
+
+    It is meant to have the process to itself: it takes those signals and tunes the garbage collector.
+    """
     queues: dict[str, list[Agent]] = {}
     for agent in agents:
         queues.setdefault(agent.task_queue, []).append(agent)
@@ -133,6 +138,9 @@ async def serve(
     client = client or await Client.connect()
     await client.check_namespace()
     workers = [make_worker(client, plugin, queue, **options) for queue, plugin in plugins.items()]
+    # The SDKs' and schemas' objects live for ever, and each full collection would walk them again.
+    gc.freeze()
+    gc.set_threshold(GC_THRESHOLD)
     running = [asyncio.create_task(worker.run()) for worker in workers]
     stop = asyncio.create_task(_signalled((signal.SIGTERM, signal.SIGINT)))
     logger().info(

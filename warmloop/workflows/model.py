@@ -1,7 +1,8 @@
 """Asking the model: each request gets its hint here, and each result is booked."""
 
 import asyncio
-from typing import Any
+from collections.abc import Coroutine
+from typing import Any, TypeVar
 
 from temporalio import workflow
 from temporalio.exceptions import FailureError
@@ -20,6 +21,10 @@ from warmloop.workflows.steps import now, perform
 # Far more than `Limits.retry_for` allows for vendor errors. It bounds a call that kills its worker.
 MAX_ATTEMPTS = 100
 PING_ATTEMPTS = 3
+
+_AT_ONCE = workflow.ActivityCancellationType.TRY_CANCEL
+_REPORT = workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED
+T = TypeVar("T")
 
 
 class Model:
@@ -78,13 +83,7 @@ class Model:
         state = self.state
         if call.purpose != "ping":
             self.check_cancelled()
-        # An interrupt does not wait for the worker, but what the call has used is booked when it reports.
-        booking = asyncio.create_task(self._book(call))
-        try:
-            result = await asyncio.shield(booking)
-        except asyncio.CancelledError:
-            booking.cancel()
-            raise
+        result = await (_detached(self._book(call)) if self.conversation else self._book(call))
         if isinstance(result, FailureError):
             raise result
         state.step += call.purpose != "ping"
@@ -104,7 +103,7 @@ class Model:
                 attempts=PING_ATTEMPTS if ping else MAX_ATTEMPTS,
                 heartbeat=limits.heartbeat_timeout,
                 summary=display.request_summary(call, state.plan.traits),
-                cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
+                cancellation_type=_REPORT if self.conversation else _AT_ONCE,
             )
         except FailureError as error:
             state.spend(attempts_of(error).used)
@@ -169,3 +168,13 @@ class Model:
             state.context = link.digest
             state.cursor = state.cursor.add(message)
         return ""
+
+
+async def _detached(work: Coroutine[Any, Any, T]) -> T:
+    """An interrupt does not wait for the worker, but what the call has used is booked when it reports."""
+    task = asyncio.create_task(work)
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        task.cancel()
+        raise
