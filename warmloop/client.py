@@ -90,8 +90,8 @@ class Client:
         """Start a run and return its id. An id that exists already is not run again."""
         id, queue = options.pop("id", None) or new_id(agent), task_queue or agent
         packed = pack_start(agent, prompt or "", stream_text=stream_text, **options)  # type: ignore[misc]
-        await start(self.temporal, names.RUN, packed, id, queue)
-        await self.warn_if_unserved(queue)
+        if await start(self.temporal, names.RUN, packed, id, queue):
+            await self.warn_if_unserved(queue)
         return id
 
     async def result(self, id: str, output_type: type[BaseModel] | None = None) -> RunResult:

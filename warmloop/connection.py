@@ -10,9 +10,10 @@ from temporalio.client import Client, WorkflowFailureError, WorkflowUpdateFailed
 from temporalio.converter import DataConverter, DefaultFailureConverterWithEncodedAttributes, PayloadCodec
 from temporalio.envconfig import ClientConfig
 from temporalio.exceptions import ApplicationError, CancelledError, FailureError
-from temporalio.service import RPCError, RPCStatusCode
+from temporalio.service import GrpcCompression, RPCError, RPCStatusCode
 
 from warmloop import server
+from warmloop.activities.runtime import cancellable
 from warmloop.errors import (
     ConfigError,
     Rejected,
@@ -57,6 +58,8 @@ async def connect(
             raise ConfigError("A Temporal namespace, key or certificate is set, but no TEMPORAL_ADDRESS")
         embedded = await server.ensure()
         settings["target_host"], ui_url = embedded.address, embedded.ui_url
+    if settings["target_host"].startswith(("127.", "localhost:", "[::1]")):
+        settings.setdefault("grpc_compression", GrpcCompression.NONE)
     try:
         async with asyncio.timeout(CONNECT_TIMEOUT):
             return await Client.connect(**settings), ui_url
@@ -68,7 +71,8 @@ async def connect(
 @contextlib.contextmanager
 def translated(id: str) -> Iterator[None]:
     try:
-        yield
+        with cancellable():
+            yield
     except (WorkflowFailureError, WorkflowUpdateFailedError) as error:
         raise _failure(id, error.cause, update=isinstance(error, WorkflowUpdateFailedError)) from None
     except RPCError as error:

@@ -11,6 +11,7 @@ from temporalio.common import RawValue, WorkflowIDConflictPolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
 
 from warmloop.activities.history import read
+from warmloop.activities.runtime import update_with_start
 from warmloop.agent import Prompt
 from warmloop.connection import translated
 from warmloop.errors import Rejected, RunFailed
@@ -63,9 +64,7 @@ class Conversation:
                 id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
                 **start_options(self._opening.input.agent, self.id, self._task_queue),
             )
-            answer: RawValue = await self._temporal.execute_update_with_start_workflow(
-                names.TURN, encode(packed.input), start_workflow_operation=opening, result_type=RawValue
-            )
+            answer = await update_with_start(self._temporal, names.TURN, packed.input, opening)
             self._started = True
             return answer
 

@@ -135,8 +135,8 @@ def start_options(agent: str, id: str, task_queue: str) -> dict[str, Any]:
 
 async def start(
     temporal: Client, workflow: str, packed: Packed[Submission], id: str, task_queue: str
-) -> None:
-    """Start the workflow, unless this id has one."""
+) -> bool:
+    """Start the workflow, unless this id has one. Returns whether it is open."""
     agent = packed.input.agent
     with translated(id):
         try:
@@ -156,8 +156,9 @@ async def start(
                 raise Rejected(f"The id {id} belongs to another agent or kind of workflow") from None
             # Its first client may have died in mid-upload.
             if not packed.parcels or earlier.close_time or await _has_begun(await Run.find(temporal, id)):
-                return
+                return earlier.close_time is None
         await packed.upload(handle)
+    return True
 
 
 async def _has_begun(run: Run) -> bool:

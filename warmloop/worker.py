@@ -7,6 +7,7 @@ import gc
 import signal
 from collections import Counter
 from collections.abc import AsyncIterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from typing import Any
 
@@ -35,6 +36,8 @@ GC_THRESHOLD = 20_000
 
 # A provider or a tool server may serve several agents, and is closed with the last of their workers.
 _users: Counter[int] = Counter()
+# Workflow tasks are short and never block, so more threads would only contend for the interpreter.
+_workflow_thread = ThreadPoolExecutor(1, "warmloop-workflows")
 
 
 class WarmloopPlugin(SimplePlugin):
@@ -112,6 +115,7 @@ def make_worker(
         # At the SDK's 80%, a busy moment would pass for a dead worker.
         "max_heartbeat_throttle_interval": timedelta(seconds=heartbeat / 2),
         "max_concurrent_activities": MAX_ACTIVITIES,
+        "workflow_task_executor": _workflow_thread,
         # The default hashes every loaded module, which slows each start.
         "build_id": "warmloop",
     }

@@ -7,6 +7,7 @@ warmloop. start: imports and the command's help. Every contender sends the whole
 import argparse
 import asyncio
 import contextlib
+import itertools
 import signal
 import sys
 from collections.abc import AsyncIterator
@@ -31,10 +32,12 @@ def parse() -> argparse.Namespace:
     return options
 
 
-async def measure(contender: Contender, options: argparse.Namespace) -> AsyncIterator[scenarios.Figures]:
-    if "start" in options.rows:
+async def measure(
+    contender: Contender, rows: set[str], options: argparse.Namespace
+) -> AsyncIterator[scenarios.Figures]:
+    if "start" in rows:
         yield scenarios.start(contender)
-    if chosen := [name for name in scenarios.ON_STAGE if name in options.rows]:
+    if chosen := [name for name in scenarios.ON_STAGE if name in rows]:
         async with staged(contender, options.provider) as stage:
             await scenarios.warm_up(stage)
             for name in chosen:
@@ -50,9 +53,11 @@ async def main(options: argparse.Namespace) -> None:
     machine = report.machine(await server.find_binary())
     samples: report.Samples = {name: {} for name in options.contenders}
     # In turns, so that a slow spell of the machine does not fall on one contender.
-    for repeat in range(1, options.repeats + 1):
+    for rows, repeat in itertools.product(
+        ({"single", "load"}, {"start", "long"}), range(1, options.repeats + 1)
+    ):
         for name, found in samples.items():
-            async for figures in measure(CONTENDERS[name], options):
+            async for figures in measure(CONTENDERS[name], rows & set(options.rows), options):
                 for row, value in figures.items():
                     found.setdefault(row, []).append(value)
                 if shown := ", ".join(f"{row} {value:.2f}" for row, value in figures.items()):

@@ -1,6 +1,7 @@
 """What is measured. Each scenario gives figures by the name of their row."""
 
 import itertools
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -31,7 +32,8 @@ async def warm_up(stage: Stage) -> None:
 
 
 async def single(stage: Stage) -> Figures:
-    return {"single": (await stage.batch(1, 20)).seconds / 20 * 1_000}
+    # One run is over in a second, so a single slow moment would decide it.
+    return {"single": statistics.median([(await stage.batch(1, 20)).seconds for _ in range(5)]) / 20 * 1_000}
 
 
 async def load(stage: Stage) -> Figures:

@@ -16,9 +16,9 @@ from tests.support.runs import (
     serving,
     unique,
 )
-from warmloop import Client, ConfigError, Limits, Snapshot
+from warmloop import Client, ConfigError, Limits, RunFailed, Snapshot
 from warmloop.errors import Rejected
-from warmloop.testing import Call, Say
+from warmloop.testing import Call, Fault, Say
 
 pytestmark = pytest.mark.usefixtures("temporal")
 
@@ -157,3 +157,19 @@ async def test_adoption_says_what_it_loses_and_is_warm_afterwards(emu, vendor):
     assert [exchange.prompt.system.startswith("New") for exchange in emu.requests] == [False] * 6 + [True] * 2
     assert_warm(emu.requests[:6])
     assert_warm(emu.requests[6:])
+
+
+async def test_an_idle_conversation_rolls_over_under_repeats_and_its_failed_turn_stays_failed(emu, client):
+    emu.fail(Fault.quota(), when=lambda exchange: exchange.prompt.last_user == "two")
+    async with make_agent(limits=Limits(rollover_events=30)).conversation() as chat:
+        first = await chat.send("one", turn_id="1")
+        with pytest.raises(RunFailed):
+            await chat.send("two")
+        assert [await chat.send("one", turn_id="1") for _ in range(15)] == [first] * 15
+        assert (len(await (await client.find(chat.id)).lineage()) > 1, len(emu.requests)) == (True, 2)
+        assert (await chat.resume()).stop_reason == "completed"
+
+
+async def test_a_turn_that_no_worker_takes_obeys_a_timeout(client):
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(client.conversation(unique()).send("Anyone?"), 0.5)

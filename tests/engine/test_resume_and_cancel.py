@@ -208,3 +208,17 @@ async def test_an_interrupted_call_is_stopped_and_still_booked(emu, client):
         await until(stopped)
         usage = (await chat.send("Again")).usage
     assert usage.input_tokens == sum(exchange.input_tokens for exchange in emu.requests)
+
+
+async def test_a_timeout_around_a_conversation_interrupts_its_turn(emu, client):
+    hold, agent = emu.hold(), make_agent()
+    with pytest.raises(TimeoutError):
+        async with asyncio.timeout(None) as limit, agent.conversation(id=agent.name) as chat:
+            agent.hooks.on("llm_request", lambda _: limit.reschedule(asyncio.get_running_loop().time() + 0.5))
+            await chat.send("Go")
+    hold.release()
+
+    async def interrupted():
+        return (await (await client.find(chat.id)).checkpoint())[0].state
+
+    assert (await until(interrupted)).turn is None

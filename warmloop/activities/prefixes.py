@@ -15,6 +15,7 @@ from temporalio.common import RawValue, WorkflowIDConflictPolicy
 from temporalio.exceptions import TemporalError
 from temporalio.service import RPCError, RPCStatusCode
 
+from warmloop.activities.runtime import cancellable, update_with_start
 from warmloop.logs import logger, scrub
 from warmloop.providers.base import LLMProvider, PrefixStore, Request
 from warmloop.providers.errors import CacheLost, ProviderError, TransientError
@@ -89,12 +90,7 @@ class Shared:
             static_summary=f"prefix {self.hint.prefix_key[:8]}",
         )
         async with _failing_open():
-            return decode(
-                Grant,
-                await activity.client().execute_update_with_start_workflow(
-                    names.ASK, encode(ask), start_workflow_operation=start, result_type=RawValue
-                ),
-            )
+            return decode(Grant, await update_with_start(activity.client(), names.ASK, ask, start))
         return None
 
     async def settle(self, grant: Grant) -> None:
@@ -106,7 +102,8 @@ class Shared:
 async def _failing_open() -> AsyncIterator[None]:
     try:
         async with asyncio.timeout(PATIENCE_SECONDS):
-            yield
+            with cancellable():
+                yield
     except (TimeoutError, TemporalError) as error:
         # The workflow closes when nobody is left to wait, so not finding it is no fault.
         if not (isinstance(error, RPCError) and error.status == RPCStatusCode.NOT_FOUND):

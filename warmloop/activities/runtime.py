@@ -6,11 +6,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from temporalio import activity
-from temporalio.client import WorkflowHandle
+from temporalio.client import Client, RPCTimeoutOrCancelledError, WithStartWorkflowOperation, WorkflowHandle
+from temporalio.common import RawValue
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from warmloop.activities.history import Run
 from warmloop.records import names
+from warmloop.records.base import Record
 from warmloop.records.transcript import Parcel, chunk, chunk_count
 from warmloop.records.wire import encode
 
@@ -59,6 +61,30 @@ async def upload(handle: WorkflowHandle[Any, Any], parcel_id: str, parcel: Parce
     data = parcel.compact()
     for index in range(chunk_count(data)):
         await handle.signal(names.CHUNK, encode(chunk(parcel_id, data, index)))
+
+
+@contextlib.contextmanager
+def cancellable() -> Iterator[None]:
+    """The SDK turns a cancelled update into an error of its own, which timeouts and Ctrl-C do not know."""
+    try:
+        yield
+    except RPCTimeoutOrCancelledError as error:
+        raise (error.__cause__ or error) from None
+
+
+async def update_with_start(
+    client: Client, name: str, argument: Record, start: WithStartWorkflowOperation[Any, Any]
+) -> RawValue:
+    try:
+        answer: RawValue = await client.execute_update_with_start_workflow(
+            name, encode(argument), start_workflow_operation=start, result_type=RawValue
+        )
+    except Exception:
+        # The SDK leaves the same error in a future, which asyncio would report as never retrieved.
+        with contextlib.suppress(Exception):
+            await asyncio.wait_for(start.workflow_handle(), 0.001)
+        raise
+    return answer
 
 
 def too_large_for_inline() -> ApplicationError:

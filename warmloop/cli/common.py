@@ -7,7 +7,7 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
@@ -89,15 +89,15 @@ def reported() -> Iterator[None]:
         raise typer.Exit(INTERRUPTED) from None
 
 
-def execute(work: Coroutine[Any, Any, T]) -> T:
+def execute(work: Coroutine[Any, Any, T], loop_factory: Callable[[], Any] | None = None) -> T:
     """Run a command's coroutine. Ctrl-C cancels it."""
     import asyncio
 
     from warmloop.cli import logs
 
     logs.for_command()
-    with reported():
-        return asyncio.run(work)
+    with reported(), asyncio.Runner(loop_factory=loop_factory) as runner:
+        return runner.run(work)
 
 
 @contextlib.contextmanager

@@ -29,6 +29,8 @@ class _Lines(logging.Handler):
 
 
 def _scrubbed(_logger: object, _level: str, event: EventDict) -> EventDict:
+    if event["event"] == "warmloop.usage":
+        return event  # It comes at every step, and holds no free text.
     return {name: scrub(value) if isinstance(value, str) else value for name, value in event.items()}
 
 

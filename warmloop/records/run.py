@@ -124,6 +124,8 @@ class Turn(_Mutable):
     metadata: dict[str, Any] = {}  # noqa: RUF012
     stream_text: bool = False
     begun: bool = False
+    failed: bool = False
+    """In a conversation, it then waits for a resume or for another turn."""
     steps: int = 0
     repairs: int = 0
     voided: int = 0

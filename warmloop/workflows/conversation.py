@@ -36,8 +36,6 @@ class Conversation(Session):
         self._open = self._ending = self._adopting = False
         self._outcomes: dict[str, asyncio.Future[Outcome]] = {}
         self._waiting = 0
-        self._failed = False
-        """The current turn failed, and waits for a resume or for another turn."""
         self._closed: ApplicationError | None = None
         """What those who still wait are told when this run ends."""
 
@@ -69,15 +67,17 @@ class Conversation(Session):
         while True:
             if not (state.turn or state.queue):
                 loop.keep_alive.start("turn")
-            await workflow.wait_condition(lambda: not self._adopting and (self._busy(state) or self._ending))
-            if not self._busy(state):
-                return False
-            turn = state.turn if state.turn and not self._failed else state.queue.pop(0)
-            self._failed = False
+            # Repeated updates also fill an idle history, and a run takes only so many.
+            await workflow.wait_condition(
+                lambda: not self._adopting and (_busy(state) or self._ending or self.is_long())
+            )
+            if not _busy(state):
+                return not self._ending
+            turn = state.turn if state.turn and not state.turn.failed else state.queue.pop(0)
             try:
                 result = await self.serve(loop, turn)
             except ApplicationError as error:
-                self._failed = True
+                turn.failed = True
                 self._settle(turn.id, error)
                 continue
             if result is None:
@@ -89,9 +89,6 @@ class Conversation(Session):
 
     def has_waiting_clients(self) -> bool:
         return bool(self._outcomes) or self._adopting
-
-    def _busy(self, state: State) -> bool:
-        return bool(state.queue or (state.turn and not self._failed))
 
     def _settle(self, turn_id: str, outcome: Outcome) -> None:
         if waiting := self._outcomes.pop(turn_id, None):
@@ -129,7 +126,7 @@ class Conversation(Session):
                     raise refuse(f"Turn {turn_id} was answered already, and its answer is no longer kept")
                 return encode(answer, full=True)
             if state.turn and state.turn.id == turn_id:
-                self._failed = False
+                state.turn.failed = False
             elif all(queued.id != turn_id for queued in state.queue) and (turn := request.turn(turn_id)):
                 state.queue.append(turn)
             return await self._outcome(turn_id)
@@ -156,7 +153,7 @@ class Conversation(Session):
         state = (await self._opened()).state
         if state.turn is None:
             raise refuse("No turn of this conversation has failed or is running")
-        self._failed = False
+        state.turn.failed = False
         return await self._outcome(state.turn.id)
 
     @workflow.update(name=names.INTERRUPT)
@@ -170,7 +167,7 @@ class Conversation(Session):
         """Between turns, pin the agent as the worker has it now."""
         loop = await self._opened()
         await workflow.wait_condition(
-            lambda: self._closed is not None or not (self._adopting or self._busy(loop.state))
+            lambda: self._closed is not None or not (self._adopting or _busy(loop.state))
         )
         await self._opened()
         self._adopting = True
@@ -186,6 +183,10 @@ class Conversation(Session):
     def end(self) -> None:
         """Finish the turns that are waiting, then close."""
         self._ending = True
+
+
+def _busy(state: State) -> bool:
+    return bool(state.queue or (state.turn and not state.turn.failed))
 
 
 def _remember(state: State, turn_id: str, result: RunResult) -> None:

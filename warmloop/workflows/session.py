@@ -175,19 +175,28 @@ class Session:
     def has_waiting_clients(self) -> bool:
         return False
 
-    def must_roll_over(self) -> bool:
+    def is_long(self, patience: int = 1) -> bool:
         if self.loop is None or self.loop.keep_alive.pinging:
             return False
-        state, info = self.loop.state, workflow.info()
-        live = state.cursor.base.size + sum(ref(entry).size for entry in (*state.cursor.new, *state.loose()))
+        events = workflow.info().get_current_history_length() - self._opened_at
+        return events > patience * self.loop.state.plan.limits.rollover_events
+
+    def must_roll_over(self) -> bool:
+        info = workflow.info()
+        if (
+            self.loop is None
+            or self.loop.keep_alive.pinging
+            or info.get_current_history_length() == self._opened_at
+        ):
+            return False
+        state = self.loop.state
         # A plain client that waits for a turn would have to ask again, so that is put off while it can be.
         patience = 2 if self.has_waiting_clients() else 1
-        events = info.get_current_history_length() - self._opened_at
+        if info.get_current_history_size() < WASTE_BYTES[0]:
+            return self.is_long(patience)
+        live = state.cursor.base.size + sum(ref(entry).size for entry in (*state.cursor.new, *state.loose()))
         waste = info.get_current_history_size() - live - 4 * state.plan.prefix_tokens
-        allowed = min(max(live, WASTE_BYTES[0]), WASTE_BYTES[1])
-        return events > 0 and (
-            events > patience * state.plan.limits.rollover_events or waste > patience * allowed
-        )
+        return self.is_long(patience) or waste > patience * min(max(live, WASTE_BYTES[0]), WASTE_BYTES[1])
 
     def roll_over(self, state: State) -> NoReturn:
         carried = Submission(
