@@ -1,4 +1,4 @@
-"""Times what else users call, small and large: `python -m benchmarks.features`. The vendor is the emulator."""
+"""Times what else users call, on the emulator: `python -m benchmarks.features`."""
 
 import asyncio
 import contextlib
@@ -47,7 +47,7 @@ def script(prompt: Prompt) -> Say | str:
 
 
 def emulate(variables: "multiprocessing.Queue[dict[str, str]]") -> None:
-    with Emulator(script, keep_bodies=False) as emulator:
+    with Emulator(script, window=10**7, keep_bodies=False) as emulator:
         variables.put(emulator.env())
         signal.pause()
 

@@ -152,3 +152,13 @@ async def test_a_workers_transcripts_stay_within_their_bytes(emu, client):
         assert [(await client.result(id)).output for id in ids] == ["done"] * 8
     assert 250_000 < max(sizes) <= 500_000
     assert plugin.transcripts.size == 0
+
+
+async def test_a_reply_too_large_for_a_payload_goes_back_whole(emu, client):
+    emu.script = [Say(filler(1, 64) * 7_000, calls=[Call("fetch", {"n": 1})]), "done"]
+    agent = make_agent(fetch, max_output_tokens=128_000)
+    async with serving(client, agent, cache_bytes=0):
+        result = await client.result(await client.submit(agent.name, "Go"))
+    (_, first), _ = await model_calls(client, result.id)
+    assert (result.output, first.message.native, first.whole.size > 800_000) == ("done", "", True)
+    assert b'"signature"' in emu.requests[1].body

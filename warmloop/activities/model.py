@@ -45,6 +45,8 @@ FIRST_DELAY, LONGEST_DELAY = 0.5, 60
 # Failures that are billed get fewer tries than an outage, which costs nothing.
 MAX_BILLED_FAILURES, MAX_UNUSABLE = 10, 3
 UNSUPPORTED_SECONDS = 3_600
+# The workflow needs a reply's text and calls in one payload.
+MAX_REPLY_BYTES = 1_500_000
 STORED_FIELD = "stored cache"
 
 
@@ -256,7 +258,7 @@ class Attempt:
         if link.size <= MAX_PAYLOAD_BYTES:
             return result
         bare = result.message.model_copy(update={"native": ""})
-        if len(bare.compact()) > MAX_PAYLOAD_BYTES * 3 // 2:
+        if len(bare.compact()) > MAX_REPLY_BYTES:
             spent = encode(self._so_far(self.in_flight))
             raise permanent(
                 f"The reply has {link.size:,} bytes, which no run can hold", "ReplyTooLarge", spent

@@ -17,7 +17,7 @@ MAX_TRANSCRIPT_BYTES = 24_000_000
 SHOWN_BYTES = 1_000
 """A message up to this size is repeated in the next request's input, where it is easier to read."""
 
-CHUNK_BYTES = 720_000
+CHUNK_BYTES = 370_000
 """One payload after base64, even if it does not compress."""
 
 MEDIA_TOKENS = 2_000

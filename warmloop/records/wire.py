@@ -19,8 +19,8 @@ from warmloop.records.run import Ask
 
 R = TypeVar("R", bound=Record)
 
-MAX_PAYLOAD_BYTES = 1_000_000
-"""Half of Temporal's limit, which leaves room for a codec that encodes as text."""
+MAX_PAYLOAD_BYTES = 500_000
+"""Temporal warns from 512 KiB, and refuses from 2 MiB."""
 
 
 def encode(record: Record, *, full: bool = False) -> RawValue:
