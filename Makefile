@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
-JOBS ?= 2
+JOBS ?= 3
 
 .PHONY: demo test lint test-slow test-real test-live chaos conformance bench bench-cost
 

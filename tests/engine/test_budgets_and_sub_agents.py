@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support.runs import fetch, filler, make_agent, serving, tool_loop
-from warmloop import Budget, RunFailed
+from warmloop import Budget, RunFailed, Usage
 from warmloop.testing import Call, Fault, Say
 
 pytestmark = pytest.mark.usefixtures("temporal")
@@ -71,3 +71,8 @@ async def test_a_dollar_budget_needs_a_price_for_every_agent(emu):
         with pytest.raises(RunFailed, match="none is known for 'my-own'"):
             await agent.run("Go", budget=Budget(usd=1))
     assert not emu.requests
+
+
+def test_tokens_at_an_unknown_price_spend_a_dollar_budget():
+    assert Budget(usd=1).left(0, Usage()).usd == 1
+    assert Budget(usd=1).left(1, Usage(input_tokens=10)).spent == "usd"

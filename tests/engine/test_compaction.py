@@ -15,7 +15,7 @@ from tests.support.runs import (
     model_calls,
 )
 from warmloop import Limits, RunFailed
-from warmloop.testing import Call, Say
+from warmloop.testing import Call, Fault, Say
 
 pytestmark = pytest.mark.usefixtures("temporal")
 
@@ -78,6 +78,14 @@ async def test_a_result_that_can_never_fit_becomes_a_note(emulate):
     emu = emulate(counting(1, size=90_000), window=12_000)
     assert (await make_agent(fetch).run("Go")).output == "done"
     assert "does not fit the context window" in emu.requests[-1].prompt.results[0]
+
+
+async def test_such_a_result_becomes_a_note_after_a_resume_too(emulate):
+    emu, agent = emulate(counting(1, size=90_000), window=12_000), make_agent(fetch)
+    emu.fail(Fault.quota(), when=lambda exchange: exchange.prompt.step == 1)
+    with pytest.raises(RunFailed) as failure:
+        await agent.run("Go")
+    assert (await agent.resume(failure.value.id)).output == "done"
 
 
 async def test_an_overflow_that_nothing_can_mend_fails_with_the_vendors_words(emulate):

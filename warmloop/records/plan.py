@@ -1,8 +1,9 @@
 """What a workflow pins about its agent, beside the definition."""
 
+import math
 from typing import Annotated, Any
 
-from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt, model_serializer
+from pydantic import ConfigDict, Field, PositiveInt, model_serializer
 
 from warmloop.records.base import Record, Stored
 from warmloop.records.hint import PromptCachePolicy
@@ -10,6 +11,8 @@ from warmloop.records.messages import Message
 from warmloop.records.model import Traits
 from warmloop.records.transcript import Definition
 from warmloop.records.usage import Usage
+
+Seconds = Annotated[float, Field(ge=0.001, le=365 * 86_400)]
 
 
 class Budget(Record):
@@ -34,10 +37,12 @@ class Budget(Record):
     def left(self, steps: int, usage: Usage, shares: int = 1) -> "Budget":
         """One of several equal shares of what remains."""
         tokens = usage.input_tokens + usage.output_tokens
+        # Tokens at an unknown price must not pass for free ones.
+        cost = (math.inf if tokens else 0) if usage.cost_usd is None else usage.cost_usd
         return Budget(
             steps=None if self.steps is None else max(self.steps - steps, 0) // shares,
             tokens=None if self.tokens is None else max(self.tokens - tokens, 0) // shares,
-            usd=None if self.usd is None else max(self.usd - (usage.cost_usd or 0), 0) / shares,
+            usd=None if self.usd is None else max(self.usd - cost, 0) / shares,
         )
 
     @property
@@ -51,21 +56,21 @@ class Limits(Record):
 
     model_config = ConfigDict(extra="forbid")
 
-    heartbeat_timeout: Annotated[float, Field(ge=1)] = 6
+    heartbeat_timeout: Annotated[float, Field(ge=1, le=3_600)] = 6
     """How long a dead worker goes unnoticed. Shorter costs more actions on Temporal Cloud."""
-    model_timeout: PositiveFloat = 1_200
+    model_timeout: Seconds = 1_200
     """For one attempt at a model call."""
     retry_for: Annotated[float, Field(ge=0)] = 1_800
     """How long transient vendor errors are retried before the run fails and can be resumed."""
-    tool_timeout: PositiveFloat = 600
-    approval_timeout: PositiveFloat = 86_400
+    tool_timeout: Seconds = 600
+    approval_timeout: Seconds = 86_400
     ping_margin: Annotated[float, Field(ge=15, le=240)] = 15
     """How long before a cache entry ends its ping is due. A failover has to fit into it."""
     tool_result_bytes: Annotated[int, Field(ge=200)] = 100_000
     """Text beyond this reaches the model cut, with a note."""
     rollover_events: Annotated[int, Field(ge=20, le=20_000)] = 8_000
     """History length at which a run continues as new. A longer history takes longer to replay."""
-    clock_speed: PositiveFloat = 1
+    clock_speed: Annotated[float, Field(ge=1)] = 1
     """For tests: how much faster than real time the vendor's clock runs."""
 
     @model_serializer

@@ -168,6 +168,8 @@ class State(_Mutable):
 
     turn: Turn | None = None
     calls: list[OpenCall] = []  # noqa: RUF012
+    large_results: list[OpenCall] = []  # noqa: RUF012
+    """Those of the last step, in case they do not fit the context window."""
     unanswered: ModelCall | None = None
     """A request that failed, which a resume sends again as it was."""
     context: str = ""

@@ -5,7 +5,7 @@ from temporalio.exceptions import ApplicationError
 from warmloop.records import names
 from warmloop.records.calls import ModelResult
 from warmloop.records.messages import user_message
-from warmloop.records.run import OpenCall, Turn
+from warmloop.records.run import State, Turn
 from warmloop.records.transcript import MAX_TRANSCRIPT_BYTES, Cursor, Entry, Head, Ref, ref, shrink
 from warmloop.workflows.model import Model
 from warmloop.workflows.steps import refuse
@@ -80,14 +80,13 @@ async def _summarize(model: Model, upto: Head) -> ModelResult | None:
     raise refuse(f"The model gave no usable summary (it stopped with {result.stop})", "NoSummary")
 
 
-def drop_results(model: Model, calls: list[OpenCall]) -> bool:
+def drop_results(state: State) -> bool:
     """Replace the last step's large results by a note, when they cannot fit beside even a summary."""
-    state = model.state
     notes: dict[Entry, Entry] = {
         open.result: open.error(
             f"The tool ran, but its result ({open.result.size:,} bytes) does not fit the context window."
         )
-        for open in calls
+        for open in state.large_results
         if isinstance(open.result, Ref)
     }
     new = tuple(notes.get(entry, entry) for entry in state.cursor.new)

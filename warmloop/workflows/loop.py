@@ -9,7 +9,7 @@ from temporalio.exceptions import ApplicationError
 from warmloop.records import names
 from warmloop.records.calls import ModelResult
 from warmloop.records.messages import user_message
-from warmloop.records.run import OpenCall, RunResult, State, StopReason, Turn
+from warmloop.records.run import RunResult, State, StopReason, Turn
 from warmloop.records.transcript import MAX_TRANSCRIPT_BYTES, shrink
 from warmloop.records.usage import Usage
 from warmloop.workflows import compaction, display, tools
@@ -24,7 +24,6 @@ class Loop:
         self.state = state
         self.model = Model(state, conversation=conversation)
         self.keep_alive = KeepAlive(self.model)
-        self._last_calls: list[OpenCall] = []
 
     async def serve(self, turn: Turn, must_roll_over: Callable[[], bool]) -> RunResult | None:
         """Go on with the turn from wherever it stands. `None` means that it needs a fresh history first."""
@@ -57,7 +56,7 @@ class Loop:
             await tools.Batch(self.model, turn).run()
         finally:
             self.keep_alive.stop()
-        self._last_calls = tools.close_calls(self.state)
+        tools.close_calls(self.state)
 
     def _limit(self, turn: Turn) -> tuple[StopReason, str] | None:
         state = self.state
@@ -81,7 +80,7 @@ class Loop:
                 turn.voided = self.state.step
             except ApplicationError as error:
                 mendable = error.type == names.OVERFLOW and compacts
-                if not (mendable and (may_compact or compaction.drop_results(model, self._last_calls))):
+                if not (mendable and (may_compact or compaction.drop_results(self.state))):
                     raise
             if may_compact:
                 may_compact = False

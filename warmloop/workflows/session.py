@@ -26,9 +26,9 @@ from warmloop.workflows.steps import perform, perform_inline, refuse, wait
 
 EXAMPLE = '{"agent": "support", "prompt": "Hello"}'
 UPLOAD_TIMEOUT = 300
+MAX_CHUNKS = 1_000
 # History beyond the live transcript. Each rollover copies that transcript, so the allowance grows with it.
 WASTE_BYTES = (4_000_000, 8_000_000)
-
 
 S = TypeVar("S")
 Main = Callable[[S, RawValue], Coroutine[Any, Any, RawValue]]
@@ -139,19 +139,22 @@ class Session:
         except asyncio.CancelledError:
             self.stop_turn()
             await workflow.wait_condition(task.done)
-            await self._checkpoint(loop, stopped=True)
+            loop.abandon_step()
+            await self.save(state)
             with contextlib.suppress(asyncio.CancelledError):
                 task.exception()
             raise
         if task.cancelled():
             result = loop.result("cancelled", "the turn was interrupted")
         elif isinstance(error := task.exception(), FailureError):
-            await self._checkpoint(loop)
+            await self.save(state)
             kind = error.type if isinstance(error, ApplicationError) else type(error).__name__
             raise refuse(error.message, kind or "Failed")
         elif (result := task.result()) is None:
             return None
-        await self._checkpoint(loop, stopped=True, turn=None)
+        loop.abandon_step()
+        # The turn is over only once that is recorded.
+        await self.save(state.model_copy(update={"turn": None}))
         state.turn = None
         return result
 
@@ -160,13 +163,8 @@ class Session:
             self.loop.model.cancelled = True
             self._serving.cancel()
 
-    async def _checkpoint(self, loop: Loop, *, stopped: bool = False, **changes: None) -> None:
-        if stopped:
-            loop.abandon_step()
-        display.show(loop.state)
-        await self.save(loop.state.model_copy(update=changes))
-
     async def save(self, state: State) -> None:
+        display.show(state)
         # Earlier answers are in history already, and would be repeated at every turn.
         brief = state.model_copy(update={"answers": dict.fromkeys(list(state.answers)[-20:])})
         checkpoint = Checkpoint(state=brief, run_id=workflow.info().run_id)
@@ -212,9 +210,8 @@ class Session:
         """A part of a parcel. It only has to be in history, so just the count is kept."""
         with contextlib.suppress(ValidationError):
             header = decode(ChunkHeader, value)
-            self._uploads.setdefault(header.parcel, set(range(min(header.count, 1_000)))).discard(
-                header.index
-            )
+            missing = self._uploads.setdefault(header.parcel, set(range(min(header.count, MAX_CHUNKS))))
+            missing.discard(header.index)
 
     @workflow.signal(name=names.TEXT)
     def text(self, value: RawValue) -> None:

@@ -14,7 +14,7 @@ from warmloop.records.calls import Recorded, RunRef, ToolInvocation
 from warmloop.records.messages import ToolCall
 from warmloop.records.plan import Budget, ToolRule
 from warmloop.records.run import Caller, Checkpoint, OpenCall, RunResult, State, Submission, Turn
-from warmloop.records.transcript import MAX_TRANSCRIPT_BYTES, SHOWN_BYTES, Entry, shrink
+from warmloop.records.transcript import MAX_TRANSCRIPT_BYTES, SHOWN_BYTES, Entry, Ref, shrink
 from warmloop.records.usage import Usage
 from warmloop.records.wire import MAX_PAYLOAD_BYTES, decode, encode
 from warmloop.workflows import approvals, display
@@ -42,14 +42,18 @@ def open_calls(state: State, calls: Sequence[ToolCall]) -> None:
             approvals.request(state, open)
 
 
-def close_calls(state: State) -> list[OpenCall]:
+def close_calls(state: State) -> None:
     state.cursor = state.cursor.add(*state.results())
     calls, state.calls = state.calls, []
     for open in calls:
         if open.approval_id:
             state.verdicts.setdefault(open.approval_id, "cancelled")
     approvals.forget_old(state)
-    return calls
+    state.large_results = [
+        OpenCall(call=open.call.model_copy(update={"arguments": ""}), result=open.result)
+        for open in calls
+        if isinstance(open.result, Ref)
+    ]
 
 
 class Batch:
