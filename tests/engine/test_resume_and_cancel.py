@@ -1,6 +1,7 @@
 import asyncio
 
 import pytest
+from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
 
 from tests.support.processes import until
 from tests.support.runs import MODELS, assert_warm, fetch, make_agent, raw_inputs, serving, tool_loop, unique
@@ -222,3 +223,24 @@ async def test_a_timeout_around_a_conversation_interrupts_its_turn(emu, client):
         return (await (await client.find(chat.id)).checkpoint())[0].state
 
     assert (await until(interrupted)).turn is None
+
+
+async def test_a_temporal_reset_goes_on_with_the_same_bytes(emu, client):
+    emu.script, agent = tool_loop(3), make_agent(fetch)
+    async with serving(client, agent, cache_bytes=0):
+        id = await client.submit(agent.name, "Go")
+        await client.result(id)
+        events = (await client.temporal.get_workflow_handle(id).fetch_history()).events
+        scheduled = [event.activity_task_scheduled_event_attributes for event in events]
+        third = [about for about in scheduled if about.activity_type.name == "warmloop.model"][2]
+        reset = ResetWorkflowExecutionRequest(
+            namespace="default",
+            workflow_task_finish_event_id=third.workflow_task_completed_event_id,
+            request_id=id,
+        )
+        reset.workflow_execution.workflow_id = id
+        await client.temporal.workflow_service.reset_workflow_execution(reset)
+        assert (await client.result(id)).output == "done"
+    assert [exchange.body for exchange in emu.requests[4:]] == [
+        exchange.body for exchange in emu.requests[2:4]
+    ]
