@@ -135,16 +135,16 @@ async def _serving(
             inside = False
 
 
-async def _existing(client: Client, id: str) -> RunStatus | None:
+async def existing(client: Client, id: str | None) -> RunStatus | None:
     try:
-        return await client.status(id)
+        return await client.status(id) if id else None
     except RunNotFound:
         return None
 
 
 async def _queue_for(host: _Host, agent: Agent, id: str) -> tuple[str, bool]:
     """The run's task queue, and whether the run is open already."""
-    found = await _existing(host.client, id)
+    found = await existing(host.client, id)
     if found and found.agent not in (agent.name, ""):
         raise Rejected(f"The id {id} belongs to a run of agent {found.agent}")
     if found:
@@ -169,7 +169,7 @@ async def _claimed_id(client: Client, agent: Agent, request: str) -> AsyncIterat
             except Timeout:
                 continue
             id = path.name.removeprefix(f"{twins}.")
-            if (found := await _existing(client, id)) and found.status == "running":
+            if (found := await existing(client, id)) and found.status == "running":
                 yield id
                 return
     id = new_id(agent.name)

@@ -20,7 +20,15 @@ from warmloop.records.base import clean, explain
 from warmloop.records.messages import Media
 from warmloop.records.plan import Budget, Snapshot
 from warmloop.records.run import MAX_PROMPT_BYTES, RunResult, State, Submission, TurnRequest
-from warmloop.records.transcript import MAX_TRANSCRIPT_BYTES, Cursor, Head, Parcel, ref, shrink
+from warmloop.records.transcript import (
+    MAX_HELD_BYTES,
+    MAX_TRANSCRIPT_BYTES,
+    Cursor,
+    Head,
+    Parcel,
+    ref,
+    shrink,
+)
 from warmloop.records.wire import MAX_PAYLOAD_BYTES, encode
 
 A = TypeVar("A", Submission, TurnRequest)
@@ -96,7 +104,7 @@ def pack_start(
         raise ConfigError("A snapshot keeps the tenant that it has, so it takes no key_salt")
     state = _state_of(snapshot, budget)
     size = state.cursor.head.size + sum(len(parcel.compact()) for parcel in packed.parcels.values())
-    if size > MAX_TRANSCRIPT_BYTES * 5 // 4:
+    if size > MAX_HELD_BYTES:
         raise ConfigError(f"The snapshot and prompt have {size:,} bytes, far over {MAX_TRANSCRIPT_BYTES:,}")
     whole = Parcel(definition=snapshot.definition, chain=snapshot.messages)
     return Packed(

@@ -5,9 +5,8 @@ import re
 import uuid
 
 import pytest
-from temporalio.api.common.v1 import Payload
-from temporalio.converter import PayloadCodec
 
+from tests.cli.apps import Reversing
 from tests.report.scenes import HOSTILE, command, refund
 from tests.support.processes import until
 from tests.support.runs import SYSTEM, fetch, make_agent, raw_inputs, tool_loop, unique
@@ -15,18 +14,6 @@ from warmloop import Client, RunFailed, server
 from warmloop.testing import Fault
 
 CONTROLS = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f]")
-
-
-class Reversing(PayloadCodec):
-    async def encode(self, payloads):
-        return [
-            Payload(metadata={"encoding": b"reversed"}, data=p.SerializeToString()[::-1]) for p in payloads
-        ]
-
-    async def decode(self, payloads):
-        return [
-            Payload.FromString(p.data[::-1]) if p.metadata["encoding"] == b"reversed" else p for p in payloads
-        ]
 
 
 async def listed(client, *results):

@@ -146,8 +146,7 @@ class Attempt:
             await self._use_stored_cache(shared)
             started_at = time.time()
             reply = await self._send_failing_open(shared, begun)
-        usage = reply.usage
-        if shared and (usage.cache_read_input_tokens or usage.cache_creation_input_tokens):
+        if shared and reply.usage.cached_input_tokens:
             shared.mark_warm(started_at, reply.lifetime_seconds or 0)
         return self._result(reply, started_at)
 

@@ -82,10 +82,6 @@ def _usd(tokens: int, result: ModelResult, traits: Traits) -> float | None:
     return round((paid - tokens * traits.read) * result.input_price / 1e6, 10)
 
 
-def _held(usage: Usage) -> int:
-    return usage.cache_read_input_tokens + usage.cache_creation_input_tokens
-
-
 def _policy(call: ModelCall) -> object:
     return call.cache and (call.cache.ttl_seconds, bool(call.cache.messages))
 
@@ -111,7 +107,9 @@ class _Case:
             return cacheable, blocked
         if self.head_only and self.read and not self.usage.cache_creation_input_tokens:
             return 0, None
-        unread = (_held(self.usage) if self.usage.cache_creation_input_tokens else cacheable) - self.read
+        unread = (
+            self.usage.cached_input_tokens if self.usage.cache_creation_input_tokens else cacheable
+        ) - self.read
         new = 0 if self.head_only else sum(ref(entry).tokens for entry in prompt.new)
         if call.step > 1 and prompt.unsigned and prompt.base.count:
             return unread - new, (Cause.PREFIX_CHANGED, "a new definition was adopted")
@@ -127,12 +125,16 @@ class _Case:
         short = min(expected, self.usage.input_tokens) - self.read
         if blocked := self._blocked(self._cacheable(self.usage)):
             return short, blocked
-        if not _held(last.usage) and not self.read and expected < self.traits.min_cache_tokens + self.slack:
+        if (
+            not last.usage.cached_input_tokens
+            and not self.read
+            and expected < self.traits.min_cache_tokens + self.slack
+        ):
             written = self.usage.cache_creation_input_tokens
             if written or expected < self.traits.min_cache_tokens:
                 return written or short, (Cause.FIRST_WRITE, "the prompt has passed the model's minimum")
             return short, self._below_minimum()
-        if short <= slack or (self.head_only and self.read and not _held(last.usage)):
+        if short <= slack or (self.head_only and self.read and not last.usage.cached_input_tokens):
             return 0, None
         return short, self._why(last, gap)
 
@@ -145,15 +147,15 @@ class _Case:
         if self.call.prompt.base.count < last.call.prompt.base.count + len(last.call.prompt.new):
             return before.cache_read_input_tokens, self.slack  # A summary that leaves out the last step.
         counts_writes = before.cache_creation_input_tokens or self.bills_writes
-        if _held(before) and (counts_writes or self.head_only or _used_stored(last)):
-            return _held(before), self.slack
+        if before.cached_input_tokens and (counts_writes or self.head_only or _used_stored(last)):
+            return before.cached_input_tokens, self.slack
         # The tail is not sent again. It has a token for every four bytes or so, and at most one a byte.
         tail = 0 if self.head_only else len(last.call.tail.encode())
         return self._cacheable(before) - tail // 4, self.slack + tail
 
     def _blocked(self, cacheable: int) -> Finding | None:
         """Why a request neither read nor wrote, where that does not depend on the one before."""
-        if _held(self.usage):
+        if self.usage.cached_input_tokens:
             return None
         if not self.result.cache_reported:
             return Cause.NOT_REPORTED, "the server gave no cache counts"

@@ -40,7 +40,7 @@ async def remote(name: str, task_queue: str | None, options: dict[str, Any], cod
 
 
 async def _rejoined(client: Client, name: str, options: dict[str, Any]) -> RunStatus | None:
-    found = await watching.existing(client, options["id"])
+    found = await local.existing(client, options["id"])
     if found and (not found.conversation or found.agent not in (name, "")):
         raise Rejected(f"The id {found.id} belongs to no conversation of agent {name}")
     if found and (options["snapshot"] or options["key_salt"] or options["budget"] != Budget()):

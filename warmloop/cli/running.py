@@ -45,6 +45,7 @@ def run(
     codec: Codec = None,
 ) -> None:
     """Run an agent in this process and print its answer."""
+    from warmloop import local
     from warmloop.cli import watching
 
     asked = inputs.read_prompt(prompt, files)
@@ -53,7 +54,7 @@ def run(
 
     async def work() -> None:
         client = await connect(codec)
-        if found := await watching.existing(client, id):
+        if found := await local.existing(client, id):
             _say_not_again(found)
         await watching.say_if_not_ours(client, found, codec)
         watcher = watching.Watcher(client, id, codec, target)
@@ -82,6 +83,7 @@ def submit(
     codec: Codec = None,
 ) -> None:
     """Give a run to the workers and print its id."""
+    from warmloop import local
     from warmloop.cli import watching
     from warmloop.tools import check_name
 
@@ -91,7 +93,7 @@ def submit(
 
     async def work() -> None:
         client = await connect(codec)
-        found = await watching.existing(client, id)
+        found = await local.existing(client, id)
         started = await client.submit(name, asked, task_queue=task_queue, **options)
         if found:
             _say_not_again(found)

@@ -11,7 +11,7 @@ from temporalio.exceptions import TemporalError
 from warmloop.cli.common import command, note, print_json, safe
 from warmloop.cli.terminal import LiveArea, interactive
 from warmloop.client import Client, RunStatus, no_worker
-from warmloop.errors import RunFailed, RunNotFound, WarmloopError
+from warmloop.errors import RunFailed, WarmloopError
 from warmloop.hooks import HookContext, HookEvent
 from warmloop.local import PRIVATE
 from warmloop.records.run import PendingApproval, RunResult
@@ -191,12 +191,6 @@ def show_result(result: RunResult, *, as_json: bool = False) -> bool:
 def finish(result: RunResult, *, as_json: bool) -> None:
     if not show_result(result, as_json=as_json):
         raise typer.Exit(1)
-
-
-async def existing(client: Client, id: str | None) -> RunStatus | None:
-    with contextlib.suppress(RunNotFound):
-        return await client.status(id) if id else None
-    return None
 
 
 def needs_its_program(found: RunStatus, codec: str | None) -> str:

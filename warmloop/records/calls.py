@@ -70,6 +70,10 @@ class ModelResult(Stored):
     invalid: str = ""
     """Why the answer does not fit the output type."""
 
+    def started_within(self, scheduled_at: float, finished_at: float) -> float:
+        """The worker's clock may be off, and the server's brackets it."""
+        return min(max(self.started_at, scheduled_at), finished_at)
+
     @property
     def billed(self) -> Usage:
         return self.usage if self.overhead is None else self.usage + self.overhead

@@ -14,6 +14,9 @@ from warmloop.records.model import Settings, ToolSpec
 MAX_TRANSCRIPT_BYTES = 24_000_000
 """Under the vendors' limit on a request, and under half of Temporal's on a history."""
 
+MAX_HELD_BYTES = MAX_TRANSCRIPT_BYTES * 5 // 4
+"""With prompts that are not sent yet, as compaction may still make room for them."""
+
 SHOWN_BYTES = 1_000
 """A message up to this size is repeated in the next request's input, where it is easier to read."""
 

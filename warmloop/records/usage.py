@@ -25,8 +25,13 @@ class Usage(Record):
     """What the same calls would have cost with no cache, less `cost_usd`. A first write is negative."""
 
     @property
+    def cached_input_tokens(self) -> int:
+        """Read or written: what a call leaves in the cache."""
+        return self.cache_read_input_tokens + self.cache_creation_input_tokens
+
+    @property
     def uncached_input_tokens(self) -> int:
-        return self.input_tokens - self.cache_read_input_tokens - self.cache_creation_input_tokens
+        return self.input_tokens - self.cached_input_tokens
 
     @property
     def hit_rate(self) -> float:

@@ -213,8 +213,7 @@ class _Reader:
     async def _answered(self, item: Item, result: ModelResult) -> None:
         row, last = self._open.pop(item.event_id)
         row.result, row.billed = result.model_copy(update={"message": _NO_MESSAGE}), result.billed
-        # The worker's clock may be off, and the server's brackets it.
-        at = row.started_at = min(max(result.started_at, row.scheduled_at), item.time)
+        at = row.started_at = result.started_within(row.scheduled_at, item.time)
         if self._previous_start is not None:
             row.gap = round(max(at - self._previous_start, 0) * row.plan.limits.clock_speed, 3)
         self._previous_start = at

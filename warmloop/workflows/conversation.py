@@ -10,7 +10,7 @@ from temporalio.exceptions import ApplicationError
 from warmloop.records import names
 from warmloop.records.plan import Adoption, Plan
 from warmloop.records.run import RunResult, State, TurnRequest
-from warmloop.records.transcript import MAX_TRANSCRIPT_BYTES, Ref, ref
+from warmloop.records.transcript import MAX_HELD_BYTES, Ref, ref
 from warmloop.records.wire import accept, encode
 from warmloop.workflows import compaction
 from warmloop.workflows.loop import Loop
@@ -22,7 +22,6 @@ MAX_WAITING = 8
 KEPT_IDS = 1_000
 KEPT_ANSWERS = 10
 KEPT_ANSWER_BYTES = 20_000
-MAX_HELD_BYTES = MAX_TRANSCRIPT_BYTES * 5 // 4
 
 Outcome = RunResult | ApplicationError
 

@@ -31,7 +31,7 @@ class KeepAlive:
 
     def _plan(self, last: LastRequest) -> None:
         plan = self.model.state.plan
-        cached = last.usage.cache_read_input_tokens + last.usage.cache_creation_input_tokens
+        cached = last.usage.cached_input_tokens
         wanted = plan.policy and plan.policy.keep_alive and cached and last.lifetime_seconds
         life = ((last.lifetime_seconds or 0) - plan.limits.ping_margin) / plan.limits.clock_speed
         self._due = last.touched_at + life if wanted else None
@@ -55,7 +55,7 @@ class KeepAlive:
     async def _ping(self, last: LastRequest, due: float) -> bool:
         state, plan, started_at = self.model.state, self.model.state.plan, now()
         tier = plan.traits.tier(last.lifetime_seconds)
-        cached = last.usage.cache_read_input_tokens + last.usage.cache_creation_input_tokens
+        cached = last.usage.cached_input_tokens
         slack = due + (plan.limits.ping_margin - LATEST_SECONDS) / plan.limits.clock_speed - started_at
         if not (tier and last.wait and last.call.cache) or slack <= 0 or state.allowance().spent:
             return False

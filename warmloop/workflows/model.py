@@ -75,8 +75,7 @@ class Model:
         scheduled_at = now()
         result = await self.send(call)
         turn.steps, turn.voided = turn.steps + 1, 0
-        # The worker's clock may be off, and the server's brackets it.
-        self._advance(call, result, min(max(result.started_at, scheduled_at), now()))
+        self._advance(call, result, result.started_within(scheduled_at, now()))
         return result
 
     async def send(self, call: ModelCall) -> ModelResult:
