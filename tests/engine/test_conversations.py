@@ -16,7 +16,7 @@ from tests.support.runs import (
     serving,
     unique,
 )
-from warmloop import Client, ConfigError, Limits, RunFailed, Snapshot
+from warmloop import Client, ConfigError, Limits, PromptCachePolicy, RunFailed, Snapshot
 from warmloop.errors import Rejected
 from warmloop.testing import Call, Fault, Say
 
@@ -173,3 +173,11 @@ async def test_an_idle_conversation_rolls_over_under_repeats_and_its_failed_turn
 async def test_a_turn_that_no_worker_takes_obeys_a_timeout(client):
     with pytest.raises(TimeoutError):
         await asyncio.wait_for(client.conversation(unique()).send("Anyone?"), 0.5)
+
+
+async def test_adopting_the_same_prefix_keeps_the_lifetime_that_auto_chose(emu, client):
+    async with make_agent(prompt_cache=PromptCachePolicy(ttl_seconds="auto")).conversation() as chat:
+        await chat.send("one")
+        await chat.adopt()
+    checkpoint, _ = await (await client.find(chat.id)).checkpoint()
+    assert checkpoint.state.ttl_seconds == 300

@@ -208,7 +208,10 @@ def _adopt(loop: Loop, plan: Plan, definition: str) -> Adoption:
     cursor = state.cursor.model_copy(update={"definition": definition})
     lost = unsigned = 0
     if plan.binding == before.binding:
-        state.cursor, state.ttl_seconds = cursor, plan.fixed_ttl
+        state.cursor = cursor
+        # A lifetime that "auto" has chosen stays, as choosing again could rewrite a warm prefix.
+        if plan.policy != before.policy:
+            state.ttl_seconds = plan.fixed_ttl
         detail = "The prefix is the same, so the cache and all reasoning are kept."
     else:
         lost, unsigned = state.last.usage.input_tokens if state.last else 0, cursor.head.count
