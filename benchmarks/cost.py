@@ -95,14 +95,15 @@ class Bill:
 def bill_trace(trace: Trace, policy: Policy, read: float) -> Bill:
     """What one conversation costs. The planner learns of a pause only after it has ended."""
     traits = Traits(read=read, tiers=(FIVE_MINUTES, ONE_HOUR))
-    bill, pauses, warm = Bill(), Pauses(), False
+    bill, pauses, warm, before, tier = Bill(), Pauses(), False, 0, policy.tier or FIVE_MINUTES
     gaps = [after.start_s - before.start_s for before, after in pairwise(trace.requests)]
     for request, gap in zip(trace.requests, [*gaps, math.inf], strict=True):
-        if not warm:
-            # The product also chooses after a compaction, but traces do not mark those.
-            tier = policy.tier or choose_tier(
+        # Traces do not mark compactions, so a request that drops most of the one before counts as one.
+        if policy.tier is None and (not warm or request.reusable < before / 2):
+            chosen = choose_tier(
                 traits, request.input, pauses, conversation=True, keep_alive=policy.limit is not None
             )
+            warm, tier = warm and chosen == tier, chosen
         cached = request.reusable if warm else 0
         wait: Wait = "turn" if request.ends_turn else "tool"
         interval, pings = tier.seconds - MARGIN_SECONDS, 0
@@ -111,7 +112,7 @@ def bill_trace(trace: Trace, policy: Policy, read: float) -> Bill:
             pings = sum(n * interval < gap for n in range(1, limit + 1))
         bill.cost += (cached + pings * request.input) * read + (request.input - cached) * tier.write
         bill.pings += pings
-        warm = gap <= pings * interval + tier.seconds
+        warm, before = gap <= pings * interval + tier.seconds, request.input
         if gap < math.inf:
             pauses = observe(pauses, wait, gap)
     return bill

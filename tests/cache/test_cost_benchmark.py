@@ -75,6 +75,15 @@ def test_auto_moves_to_an_hour_only_after_an_expiry(pings, last):
     assert (lifetimes[0], lifetimes[-1]) == (300, last)
 
 
+def test_auto_chooses_again_after_a_compaction_and_a_new_lifetime_reads_nothing():
+    def cost(reusable):
+        slow = conversation(*range(0, 30_000, 3000), ends_turn=True)
+        slow["requests"].append({"start_s": 27_010, "input": 1000, "reusable": reusable, "ends_turn": True})
+        return bill_trace(Trace.model_validate(slow), Policy(None, fixed(tool=0, turn=11)), 0.1).cost
+
+    assert cost(900) - cost(1000) == pytest.approx(1000 * (2 - 0.1))
+
+
 @pytest.mark.parametrize(
     ("name", "encode"),
     [
@@ -91,7 +100,7 @@ def test_the_last_line_is_each_policys_waste(tmp_path, capsys, name, encode):
     assert list(waste) == ["5m", "1h", "default", "auto"]
     assert waste["5m"] == [1.0, 1.0, 1.0]
     assert waste["1h"] == pytest.approx([825 / 1150, 825 / 1200, 825 / 1225], abs=1e-4)
-    assert waste["default"][0] == pytest.approx((100 + 4 * 110) / 1150, abs=1e-4)
+    assert waste["default"][0] == pytest.approx((100 + 3 * 110) / 1150, abs=1e-4)
 
 
 def test_the_parts_divide_the_traces_and_keep_forks_together(tmp_path, capsys):

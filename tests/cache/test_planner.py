@@ -61,7 +61,17 @@ def test_cheaper_pings_and_dearer_rewrites_never_mean_fewer_pings():
         dearer = tier.model_copy(update={"write": tier.write * 1.3})
         assert ping_limit(cheaper, tier, tokens, wait, pauses) >= limit
         assert ping_limit(model, dearer, tokens, wait, pauses) >= limit
-        assert ping_limit(model, tier, tokens * 2, wait, pauses) >= limit
+        if wait != "turn" or tokens <= 50_000:
+            assert ping_limit(model, tier, tokens * 2, wait, pauses) >= limit
+
+
+def test_a_very_long_conversation_is_waited_for_less_but_its_tools_are_not():
+    def limits(wait):
+        sizes = (2_000, 100_000, 400_000, 900_000)
+        return [ping_limit(traits(0.025), FIVE_MINUTES, tokens, wait, Pauses()) for tokens in sizes]
+
+    assert limits("turn") == [10, 10, 6, 4]
+    assert limits("tool") == [8, 8, 8, 8]
 
 
 @pytest.mark.parametrize(
@@ -87,14 +97,14 @@ def test_free_reads_still_stop():
 @pytest.mark.parametrize(
     ("tier", "wait", "limits"),
     [
-        (FIVE_MINUTES, "tool", [4, 7, 11]),
-        (FIVE_MINUTES, "turn", [1, 3, 14]),
+        (FIVE_MINUTES, "tool", [3, 6, 8]),
+        (FIVE_MINUTES, "turn", [2, 5, 10]),
         (FIVE_MINUTES, "approval", [11, 23, 49]),
         (HALF_HOUR, "tool", [1, 2, 2]),
-        (HALF_HOUR, "turn", [2, 4, 7]),
+        (HALF_HOUR, "turn", [1, 3, 7]),
         (HALF_HOUR, "approval", [11, 23, 49]),
         (ONE_HOUR, "tool", [1, 1, 2]),
-        (ONE_HOUR, "turn", [2, 4, 5]),
+        (ONE_HOUR, "turn", [2, 4, 8]),
         (ONE_HOUR, "approval", [18, 39, 50]),
     ],
 )
@@ -130,6 +140,12 @@ def test_the_summary_stays_small_and_keeps_the_rate_of_long_pauses():
 def test_a_short_tool_loop_never_pays_for_an_hour(read, keep_alive):
     for pauses in (Pauses(), seen("tool", *[20] * 30)):
         assert auto(pauses, traits(read), conversation=False, keep_alive=keep_alive) == FIVE_MINUTES
+
+
+@pytest.mark.parametrize("read", READS)
+@pytest.mark.parametrize("tokens", [0, 2_000, 100_000, 900_000])
+def test_a_conversation_of_any_size_starts_on_the_default_lifetime(read, tokens):
+    assert choose_tier(traits(read), tokens, Pauses(), conversation=True, keep_alive=True) == FIVE_MINUTES
 
 
 def test_auto_buys_the_lifetime_that_would_have_covered_the_pauses():

@@ -79,8 +79,8 @@ async def test_pinging_stops_for_each_of_its_reasons(emulate, client):
     """Each conversation is abandoned after one turn."""
     emu = emulate(speed=SPEED)
     cases = {
-        # At a read price of 0.05, a wait for a turn gets three pings.
-        "abandoned": ({}, 3),
+        # At a read price of 0.05, a wait for a turn gets five pings.
+        "abandoned": ({}, 5),
         "revoked": ({}, 1),
         "budget": ({"budget": Budget(tokens=6_000)}, 1),
         "off": ({"prompt_cache": PromptCachePolicy(keep_alive=False)}, 0),
@@ -98,7 +98,7 @@ async def test_pinging_stops_for_each_of_its_reasons(emulate, client):
         await client.result(await client.submit(queue, "finished"))
         for name, agent in agents.items():
             await client.conversation(agent.name, task_queue=queue).send(name)
-        await until(lambda: counts()["abandoned"] == 3)
+        await until(lambda: counts()["abandoned"] == 5)
         await asyncio.sleep(3)
     assert counts() == {name: expected for name, (_, expected) in cases.items()}
     assert len(pings(emu)) == sum(counts().values())

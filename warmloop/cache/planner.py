@@ -1,11 +1,12 @@
 """How long to keep a prefix warm through a pause, and which lifetime to write it with.
 
-Both answers minimise expected cost, in multiples of the prefix's plain input price. What to expect comes
+Both answers minimise expected cost, with prices as multiples of the plain input price. What to expect comes
 from a prior for each kind of wait plus the conversation's own pauses. docs/keep-alive.md has the method.
 """
 
 import math
 from bisect import bisect_right
+from operator import add
 from typing import get_args
 
 from warmloop.records.model import Tier, Traits
@@ -20,20 +21,21 @@ LONG_SECONDS = 300
 KEPT = 32
 """Long pauses remembered of each kind."""
 
-# The share of long pauses still going after 5, 10, 20, ... 640 minutes in real coding-agent traces.
-# It levels off because some never end. The traces have no approvals.
-_STILL_WAITING: dict[Wait, tuple[float, ...]] = {
-    "tool": (1.0, 0.55, 0.30, 0.23, 0.19, 0.18, 0.18, 0.18),
-    "turn": (1.0, 0.80, 0.69, 0.61, 0.49, 0.42, 0.37, 0.36),
-}
+# Of long pauses that end in real coding-agent traces, half do so this many seconds past LONG_SECONDS.
+# The power is how closely they keep to that: people vary more than tools. The traces have no approvals.
+_ENDINGS: dict[Wait, tuple[int, float]] = {"tool": (240, 1.25), "turn": (720, 0.7)}
+# The odds that a long pause never ends.
+_ABANDON_ODDS = 0.25
+# People leave a long conversation for a new one, so past this size those odds grow by this power.
+_LARGE_TOKENS, _LARGE_POWER = 100_000, 0.75
 # How long a long pause lasts differs little between conversations, so the prior counts as many of them.
-_PRIOR_WEIGHT: dict[Wait, int] = {"tool": 30, "turn": 40}
-# How often one comes differs a lot, so that prior is weak: two of each kind in 120 pauses.
-_PRIOR_LONG, _PRIOR_COUNT = 2, 120
+_PRIOR_WEIGHT = 40
+# How often one comes differs a lot, so that prior is weak: two of each kind in 150 pauses.
+_PRIOR_LONG, _PRIOR_COUNT = 2, 150
 # The share of a warm prefix that the next request reads. The rest is lost to compaction and edits.
-_REUSE = 0.9
-# The requests over which a longer lifetime must earn back its price.
-_HORIZON = 50
+_REUSE = 0.8
+# The requests over which a longer lifetime must earn back its price, and the tokens that each one writes.
+_HORIZON, _GROWTH_TOKENS = 75, 4_000
 
 
 def observe(pauses: Pauses, wait: Wait, seconds: float) -> Pauses:
@@ -59,8 +61,7 @@ def ping_limit(traits: Traits, tier: Tier, prefix_tokens: int, wait: Wait, pause
     if wait == "approval":
         # The run is sure to go on. Stopping at break-even costs at most twice the best choice in hindsight.
         return break_even
-    waiting = _waiting(tier, wait, pauses, _PRIOR_WEIGHT[wait], break_even)
-    costs = _costs(waiting, ping, rewrite)
+    costs = _costs(*_expected(tier, prefix_tokens, wait, pauses, _PRIOR_WEIGHT, break_even), ping, rewrite)
     return costs.index(min(costs))
 
 
@@ -72,15 +73,17 @@ def choose_tier(
         # Without pings, half of all waits for a person outlast five minutes, and only a tenth an hour.
         return hour
     waits = [wait for wait in get_args(Wait) if conversation or wait != "turn"]
-    ping = _ping_price(traits, prefix_tokens)
+    ping, growth = _ping_price(traits, prefix_tokens), _HORIZON * _GROWTH_TOKENS
 
     def loss(tier: Tier, wait: Wait) -> float:
         limit = ping_limit(traits, tier, prefix_tokens, wait, pauses) if keep_alive else 0
-        return _costs(_waiting(tier, wait, pauses, _PRIOR_LONG, limit), ping, tier.write - traits.read)[limit]
+        expected = _expected(tier, prefix_tokens, wait, pauses, _PRIOR_LONG, limit)
+        return _costs(*expected, ping, tier.write - traits.read)[limit]
 
     def cost(tier: Tier) -> float:
         per_pause = sum(loss(tier, wait) for wait in waits) / (_PRIOR_COUNT + pauses.count)
-        return tier.write + _HORIZON * per_pause
+        # All that the prompt gains is written at this price, but the average pause finds half of it there.
+        return tier.write * (prefix_tokens + growth) + _HORIZON * per_pause * (prefix_tokens + growth / 2)
 
     return min(traits.tiers, key=cost)
 
@@ -89,26 +92,26 @@ def _ping_price(traits: Traits, prefix_tokens: int) -> float:
     return traits.read + traits.ping_overhead_tokens / max(prefix_tokens, 1)
 
 
-def _waiting(tier: Tier, wait: Wait, pauses: Pauses, prior_weight: int, pings: int) -> list[float]:
-    """How many of the prior's and the conversation's pauses outlast the entry after 0, 1, ... pings."""
+def _expected(
+    tier: Tier, prefix_tokens: int, wait: Wait, pauses: Pauses, prior_weight: int, pings: int
+) -> tuple[list[float], float]:
+    """How many pauses, the prior's and those seen, end too late for 0, 1, ... pings, and how many never."""
     seen = sorted(pauses.of(wait))
-    ends = (tier.seconds + n * (tier.seconds - MARGIN_SECONDS) for n in range(pings + 1))
-    return [prior_weight * _prior(wait, end) + len(seen) - bisect_right(seen, end) for end in ends]
+    ends = [tier.seconds + n * (tier.seconds - MARGIN_SECONDS) for n in range(pings + 1)]
+    own = [len(seen) - bisect_right(seen, end) for end in ends]
+    if wait not in _ENDINGS:
+        return [*own], 0
+    median, power = _ENDINGS[wait]
+    odds = _ABANDON_ODDS * (max(prefix_tokens / _LARGE_TOKENS, 1) ** _LARGE_POWER if wait == "turn" else 1)
+    ending = prior_weight / (1 + odds)
+    prior = (ending / (1 + (max(end - LONG_SECONDS, 0) / median) ** power) for end in ends)
+    return [*map(add, own, prior)], prior_weight - ending
 
 
-def _prior(wait: Wait, seconds: int) -> float:
-    shares = _STILL_WAITING.get(wait, (0.0,))
-    doublings = math.log2(max(seconds / LONG_SECONDS, 1))
-    index = int(doublings)
-    if index >= len(shares) - 1:
-        return shares[-1]
-    return shares[index] + (shares[index + 1] - shares[index]) * (doublings - index)
-
-
-def _costs(waiting: list[float], ping: float, rewrite: float) -> list[float]:
-    """What those pauses cost under each limit: the pings sent, plus a rewrite for any that outlast them."""
+def _costs(late: list[float], abandoned: float, ping: float, rewrite: float) -> list[float]:
+    """What those pauses cost under each limit: the pings sent, plus a rewrite for any that end too late."""
     costs, sent = [], 0.0
-    for count in waiting:
+    for count in late:
         costs.append(sent * ping + count * rewrite * _REUSE)
-        sent += count
+        sent += count + abandoned
     return costs
