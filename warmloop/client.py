@@ -197,7 +197,9 @@ class Client:
             return []
         with translated(id):
             waiting = read(Approvals, await self._handle(id).query(names.PENDING, result_type=RawValue))
-        children = [self.pending(child.workflow_id) for child in described.raw_description.pending_children]
+        # A child is listed before it exists, and has no run id until then.
+        started = (child for child in described.raw_description.pending_children if child.run_id)
+        children = [self.pending(child.workflow_id) for child in started]
         return [
             *waiting.pending,
             *(approval for found in await asyncio.gather(*children) for approval in found),

@@ -221,6 +221,7 @@ async def _see_through(
 
     async def cancel() -> None:
         await host.client.cancel(id)
+        host.plugin.model.stop_calls(id)
         await host.client.result(id)
 
     async with _serving(host, queue, cancel):

@@ -53,14 +53,14 @@ class WarmloopPlugin(SimplePlugin):
         """
         self.agents = {name: HostedAgent(agent) for name, agent in family(agents).items()}
         self.transcripts = Transcripts(cache_bytes)
-        model = ModelActivity(self.agents, self.transcripts, prefix_queue)
+        self.model = ModelActivity(self.agents, self.transcripts, prefix_queue)
         small = SessionActivities(self.agents, self.transcripts)
         _build_schemas(Record)
         super().__init__(
             "warmloop",
             workflows=[Run, Conversation, Prefix],
             activities=[
-                *(model.call, model.ping, ToolActivity(self.agents, self.transcripts).run),
+                *(self.model.call, self.model.ping, ToolActivity(self.agents, self.transcripts).run),
                 *(small.pin, small.context, small.announce, small.checkpoint),
                 *(small.restore, small.import_page, small.delete_cache),
             ],

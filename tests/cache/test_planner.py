@@ -47,10 +47,11 @@ def random_cases():
 def test_a_pause_never_costs_more_in_pings_than_the_rewrite():
     limits = set()
     for model, tier, tokens, wait, pauses in random_cases():
-        limit = ping_limit(model, tier, tokens, wait, pauses)
-        spent = limit * (tokens * model.read + model.ping_overhead_tokens)
-        assert spent <= max(tokens * (tier.write - model.read), 0) + 1e-6
-        limits.add(limit)
+        for uncached in (0, 3_000):
+            limit = ping_limit(model, tier, tokens, wait, pauses, uncached)
+            spent = limit * (tokens * model.read + model.ping_overhead_tokens + uncached)
+            assert spent <= max(tokens * (tier.write - model.read), 0) + 1e-6
+            limits.add(limit)
     assert (min(limits), max(limits)) == (0, MAX_PINGS)
 
 
@@ -161,6 +162,12 @@ def test_auto_buys_the_lifetime_that_would_have_covered_the_pauses():
 def test_auto_keeps_five_minutes_when_long_pauses_are_rare_or_beyond_reach():
     assert auto(seen("turn", *[3000] * 4, *[20] * 500)) == FIVE_MINUTES
     assert auto(seen("turn", *[86_400] * 10)) == FIVE_MINUTES
+
+
+def test_auto_buys_an_hour_where_uncached_text_makes_pings_dear():
+    pauses = seen("turn", *[500] * 8)
+    assert auto(pauses) == FIVE_MINUTES
+    assert choose_tier(traits(), 50_000, pauses, 50_000, conversation=True, keep_alive=True) == ONE_HOUR
 
 
 def test_a_conversation_without_pings_gets_up_to_an_hour():

@@ -1,12 +1,15 @@
 import asyncio
 import os
+import time
 
 import pytest
 
 from tests.support.processes import until
-from tests.support.runs import assert_warm, fetch, make_agent, model_calls, serving, tool_loop
+from tests.support.runs import assert_warm, fetch, filler, make_agent, model_calls, serving, tool_loop
 from warmloop import Budget, Limits, PromptCachePolicy, tool
+from warmloop.errors import RunCancelled
 from warmloop.records import names
+from warmloop.report.ledger import read
 from warmloop.testing import Call, Fault, Say
 
 pytestmark = pytest.mark.usefixtures("temporal")
@@ -104,6 +107,38 @@ async def test_pinging_stops_for_each_of_its_reasons(emulate, client):
     assert len(pings(emu)) == sum(counts().values())
 
 
+@pytest.mark.parametrize("uncached", ["history", "context"])
+async def test_pings_that_resend_uncached_text_cost_no_more_than_the_rewrite(emulate, client, uncached):
+    emu, text = emulate([Say(calls=[Call("refund", {})]), "done"], speed=SPEED), filler(1, 6_000)
+    config = {
+        "history": {"prompt_cache": PromptCachePolicy(cache_history=False)},
+        "context": {"context": lambda: text},
+    }[uncached]
+    refund = tool(name="refund", approval=True)(lambda: "refunded")
+    agent = make_agent(refund, model="claude-opus-5", limits=FAST, **config)
+    async with serving(client, agent):
+        id = await client.submit(agent.name, text if uncached == "history" else "Go")
+        await until(lambda: pings(emu) and emu.now() - pings(emu)[-1].at > 200)
+        await client.cancel(id)
+    spent = sum(ping.input_tokens - 0.9 * ping.read for ping in pings(emu))
+    assert 0 < spent <= emu.requests[0].written * (1.25 - 0.1)
+
+
+async def test_a_cancelled_conversation_keeps_the_cost_of_its_idle_pings(emulate, client):
+    emu, agent = emulate(speed=SPEED), make_agent(limits=FAST)
+    async with serving(client, agent):
+        chat = client.conversation(agent.name)
+        await chat.send("Go")
+        await until(lambda: model_calls(client, chat.id, names.PING))
+        await client.cancel(chat.id)
+        with pytest.raises(RunCancelled):
+            await client.result(chat.id)
+    checkpoint, _ = await (await client.find(chat.id)).checkpoint()
+    booked = (await read(client, await client.status(chat.id))).usage
+    assert checkpoint.state.usage == booked
+    assert booked.input_tokens >= 2 * emu.requests[0].input_tokens
+
+
 async def test_a_ping_that_writes_is_the_last(emulate):
     emu = emulate(speed=SPEED)
     agent = make_agent(limits=FAST)
@@ -146,12 +181,14 @@ async def test_a_twenty_minute_approval_stays_warm_through_a_kill(emulate, clien
     id = await client.submit(os.environ["AGENT"], "Go")
     (pending,) = await until(lambda: client.pending(id))
     await workers.start("tests.support.app:agent")
-    seen = len(await model_calls(client, id, names.PING))
 
-    async def another_ping():
-        return len(await model_calls(client, id, names.PING)) > seen
+    # Temporal's timeouts are not scaled, so a task that dies with the worker would outlast the entry.
+    async def just_went_to_sleep():
+        last = (await client.temporal.get_workflow_handle(id).fetch_history()).events[-1]
+        fresh = time.time() - last.event_time.ToMilliseconds() / 1000 < 0.5
+        return pings(emu) and fresh and last.HasField("timer_started_event_attributes")
 
-    await until(another_ping)
+    await until(just_went_to_sleep)
     first.kill()
     await until(lambda: emu.now() - emu.requests[0].at > 1_200)
     await client.approve(id, pending.call_id)

@@ -7,6 +7,7 @@ from tests.support.processes import until
 from tests.support.runs import MODELS, assert_warm, fetch, make_agent, raw_inputs, serving, tool_loop, unique
 from warmloop import Limits, RunFailed, tool
 from warmloop.errors import Rejected, RunCancelled
+from warmloop.report import ledger
 from warmloop.testing import Call, Fault, Say
 
 
@@ -209,6 +210,37 @@ async def test_an_interrupted_call_is_stopped_and_still_booked(emu, client):
         await until(stopped)
         usage = (await chat.send("Again")).usage
     assert usage.input_tokens == sum(exchange.input_tokens for exchange in emu.requests)
+
+
+@pytest.mark.parametrize("kind", ["run", "sub-agent", "conversation", "in process"])
+async def test_a_cancelled_call_is_booked_before_its_run_closes(emu, client, kind):
+    emu.script = lambda p: Say(calls=[Call(p.tools[0], {"prompt": "Go"})]) if p.tools else "A long answer"
+    emu.hold(lambda exchange: not exchange.prompt.tools, after_start=True)
+    # Without heartbeats, only its own process can stop the call.
+    limits = Limits(heartbeat_timeout=3_600 if kind == "in process" else 2)
+    speaker, speaking, id = make_agent(limits=limits), asyncio.Event(), unique()
+    speaker.hooks.on("llm_text", lambda _: speaking.set())
+    agent = make_agent(speaker) if kind == "sub-agent" else speaker
+
+    async def submitted():
+        return await client.result(await client.submit(agent.name, "Go", id=id))
+
+    async with serving(client, agent):
+        begin = {
+            "conversation": lambda: client.conversation(agent.name, id=id).send("Go"),
+            "in process": lambda: agent.run("Go", id=id),
+        }.get(kind, submitted)
+        running = asyncio.create_task(begin())
+        await speaking.wait()
+        running.cancel() if kind == "in process" else await client.cancel(id)
+        await asyncio.gather(running, return_exceptions=True)
+        with pytest.raises(RunCancelled):
+            await client.result(id)
+
+    sent = sum(exchange.input_tokens for exchange in emu.requests)
+    checkpoint, _ = await (await client.find(id)).checkpoint()
+    assert checkpoint.state.usage.input_tokens == sent
+    assert (await ledger.read(client, await client.status(id))).usage.input_tokens == sent
 
 
 async def test_a_timeout_around_a_conversation_interrupts_its_turn(emu, client):

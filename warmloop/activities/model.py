@@ -57,16 +57,28 @@ class ModelActivity:
         self.agents, self.transcripts, self.prefix_queue = agents, transcripts, prefix_queue
         self.cold_starts, self.stored = ColdStarts(), StoredCaches()
         self.unsupported: Expiring[tuple[Dropped, ...]] = Expiring()
+        self._running: set[Attempt] = set()
 
     @activity.defn(name=names.MODEL)
     async def call(self, value: RawValue) -> RawValue:
         attempt = Attempt(self, decode(ModelCall, value))
-        with heartbeats(attempt.beat):
-            return encode(await attempt.run())
+        self._running.add(attempt)
+        try:
+            with heartbeats(attempt.beat):
+                return encode(await attempt.run())
+        finally:
+            self._running.remove(attempt)
 
     @activity.defn(name=names.PING)
     async def ping(self, value: RawValue) -> RawValue:
         return await self.call(value)
+
+    def stop_calls(self, run_id: str) -> None:
+        """For a run that this process has just cancelled. Temporal would say so only at a heartbeat."""
+        for attempt in self._running:
+            if attempt.info.workflow_id == run_id and attempt.task:
+                attempt.stopped = True
+                attempt.task.cancel()
 
 
 class Attempt:
@@ -78,6 +90,7 @@ class Attempt:
         self.dropped = list(self.past.dropped)
         self.in_flight = Usage()
         """What the vendor has said it will bill for a reply that is still coming."""
+        self.task, self.stopped = asyncio.current_task(), False
         self.provider: LLMProvider
         self.request: Request
 
@@ -105,7 +118,7 @@ class Attempt:
                 result = await self._exchange()
             except asyncio.CancelledError:
                 why = activity.cancellation_details()
-                if not (why and why.cancel_requested):
+                if not (self.stopped or (why and why.cancel_requested)):
                     self.beat()
                     raise
                 # A cancellation cannot carry details, and the tokens in flight are billed all the same.

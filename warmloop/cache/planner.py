@@ -50,11 +50,16 @@ def observe(pauses: Pauses, wait: Wait, seconds: float) -> Pauses:
     return pauses.model_copy(update={"count": count, wait: long[-KEPT:]})
 
 
-def ping_limit(traits: Traits, tier: Tier, prefix_tokens: int, wait: Wait, pauses: Pauses) -> int:
-    """How many pings this pause may get. Together they never cost more than the rewrite they prevent."""
+def ping_limit(
+    traits: Traits, tier: Tier, prefix_tokens: int, wait: Wait, pauses: Pauses, uncached_tokens: int = 0
+) -> int:
+    """How many pings this pause may get. Together they never cost more than the rewrite they prevent.
+
+    `uncached_tokens` follow the prefix in the request, and every ping pays for them in full.
+    """
     if not tier.renews or tier.seconds <= MARGIN_SECONDS or prefix_tokens < max(traits.min_cache_tokens, 1):
         return 0
-    ping, rewrite = _ping_price(traits, prefix_tokens), tier.write - traits.read
+    ping, rewrite = _ping_price(traits, prefix_tokens, uncached_tokens), tier.write - traits.read
     if rewrite <= 0:
         return 0
     break_even = MAX_PINGS if ping * MAX_PINGS <= rewrite else int(rewrite / ping)
@@ -66,17 +71,23 @@ def ping_limit(traits: Traits, tier: Tier, prefix_tokens: int, wait: Wait, pause
 
 
 def choose_tier(
-    traits: Traits, prefix_tokens: int, pauses: Pauses, *, conversation: bool, keep_alive: bool
+    traits: Traits,
+    prefix_tokens: int,
+    pauses: Pauses,
+    uncached_tokens: int = 0,
+    *,
+    conversation: bool,
+    keep_alive: bool,
 ) -> Tier:
     """The cheapest lifetime for a prefix that is about to be written anyway. `traits.tiers` is not empty."""
     if conversation and not keep_alive and (hour := traits.tier(3_600)):
         # Without pings, half of all waits for a person outlast five minutes, and only a tenth an hour.
         return hour
     waits = [wait for wait in get_args(Wait) if conversation or wait != "turn"]
-    ping, growth = _ping_price(traits, prefix_tokens), _HORIZON * _GROWTH_TOKENS
+    ping, growth = _ping_price(traits, prefix_tokens, uncached_tokens), _HORIZON * _GROWTH_TOKENS
 
     def loss(tier: Tier, wait: Wait) -> float:
-        limit = ping_limit(traits, tier, prefix_tokens, wait, pauses) if keep_alive else 0
+        limit = ping_limit(traits, tier, prefix_tokens, wait, pauses, uncached_tokens) if keep_alive else 0
         expected = _expected(tier, prefix_tokens, wait, pauses, _PRIOR_LONG, limit)
         return _costs(*expected, ping, tier.write - traits.read)[limit]
 
@@ -88,8 +99,8 @@ def choose_tier(
     return min(traits.tiers, key=cost)
 
 
-def _ping_price(traits: Traits, prefix_tokens: int) -> float:
-    return traits.read + traits.ping_overhead_tokens / max(prefix_tokens, 1)
+def _ping_price(traits: Traits, prefix_tokens: int, uncached_tokens: int) -> float:
+    return traits.read + (traits.ping_overhead_tokens + uncached_tokens) / max(prefix_tokens, 1)
 
 
 def _expected(

@@ -57,6 +57,7 @@ class Conversation(Session):
             await self._close(refuse("The conversation continued as new. Send the update again", names.MOVED))
             self.roll_over(loop.state)
         await self._close(refuse("The conversation has ended"))
+        await self.book_last_calls(loop)
         total = {"usage": loop.state.usage, "steps": loop.state.steps}
         return encode(loop.result("completed").model_copy(update=total), full=True)
 
@@ -66,10 +67,16 @@ class Conversation(Session):
         while True:
             if not (state.turn or state.queue):
                 loop.keep_alive.start("turn")
-            # Repeated updates also fill an idle history, and a run takes only so many.
-            await workflow.wait_condition(
-                lambda: not self._adopting and (_busy(state) or self._ending or self.is_long())
-            )
+            try:
+                # Repeated updates also fill an idle history, and a run takes only so many.
+                await workflow.wait_condition(
+                    lambda: not self._adopting and (_busy(state) or self._ending or self.is_long())
+                )
+            except asyncio.CancelledError:
+                # The last turn's checkpoint lacks the pings since.
+                await self.book_last_calls(loop)
+                await self.save(state)
+                raise
             if not _busy(state):
                 return not self._ending
             turn = state.turn if state.turn and not state.turn.failed else state.queue.pop(0)

@@ -18,7 +18,6 @@ class KeepAlive:
 
     def __init__(self, model: Model) -> None:
         self.model = model
-        self.pinging = False
         self._due: float | None = None
 
     def start(self, wait: Wait) -> None:
@@ -55,11 +54,11 @@ class KeepAlive:
     async def _ping(self, last: LastRequest, due: float) -> bool:
         state, plan, started_at = self.model.state, self.model.state.plan, now()
         tier = plan.traits.tier(last.lifetime_seconds)
-        cached = last.usage.cached_input_tokens
+        cached, uncached = last.usage.cached_input_tokens, last.usage.uncached_input_tokens
         slack = due + (plan.limits.ping_margin - LATEST_SECONDS) / plan.limits.clock_speed - started_at
         if not (tier and last.wait and last.call.cache) or slack <= 0 or state.allowance().spent:
             return False
-        if last.pings >= ping_limit(plan.traits, tier, cached, last.wait, state.pauses):
+        if last.pings >= ping_limit(plan.traits, tier, cached, last.wait, state.pauses, uncached):
             return False
         call = last.call.model_copy(
             update={
@@ -71,13 +70,10 @@ class KeepAlive:
                 "retry_for": slack,
             }
         )
-        self.pinging = True
         try:
             result = await self.model.send(call)
         except FailureError:
             return False
-        finally:
-            self.pinging = False
         last.pings += 1
         last.touched_at = started_at
         usage = result.usage

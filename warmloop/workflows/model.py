@@ -22,8 +22,6 @@ from warmloop.workflows.steps import now, perform
 MAX_ATTEMPTS = 100
 PING_ATTEMPTS = 3
 
-_AT_ONCE = workflow.ActivityCancellationType.TRY_CANCEL
-_REPORT = workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED
 T = TypeVar("T")
 
 
@@ -33,6 +31,8 @@ class Model:
         self.conversation = conversation
         self.cancelled = False
         """A cancel that meets a finished activity is swallowed by the SDK, so it is kept here too."""
+        self.unbooked = 0
+        """Calls in flight. A history that closed now would lose what they use."""
 
     def check_cancelled(self) -> None:
         if self.cancelled:
@@ -93,6 +93,7 @@ class Model:
     async def _book(self, call: ModelCall) -> ModelResult | FailureError:
         state, limits, ping = self.state, self.state.plan.limits, call.purpose == "ping"
         last = state.last
+        self.unbooked += 1
         try:
             result = await perform(
                 names.PING if ping else names.MODEL,
@@ -102,11 +103,14 @@ class Model:
                 attempts=PING_ATTEMPTS if ping else MAX_ATTEMPTS,
                 heartbeat=limits.heartbeat_timeout,
                 summary=display.request_summary(call, state.plan.traits),
-                cancellation_type=_REPORT if self.conversation else _AT_ONCE,
+                # A call that is cut short is billed too, and only its worker knows for how much.
+                cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
             )
         except FailureError as error:
             state.spend(attempts_of(error).used)
             return error
+        finally:
+            self.unbooked -= 1
         state.spend(result.billed, steps=0 if ping else 1)
         meters.count(state.plan, call, result, last)
         return result
@@ -137,10 +141,13 @@ class Model:
             return
         idle = (now() - last.touched_at) * plan.limits.clock_speed if last else 0
         if state.ttl_seconds is None or (last and idle > (last.lifetime_seconds or state.ttl_seconds)):
+            tokens = self.next_prompt_tokens()
+            cached = tokens if plan.policy.cache_history else min(plan.prefix_tokens, tokens)
             state.ttl_seconds = choose_tier(
                 plan.traits,
-                self.next_prompt_tokens(),
+                cached,
                 state.pauses,
+                tokens - cached,
                 conversation=self.conversation,
                 keep_alive=plan.policy.keep_alive,
             ).seconds

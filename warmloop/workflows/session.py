@@ -140,6 +140,7 @@ class Session:
             self.stop_turn()
             await workflow.wait_condition(task.done)
             loop.abandon_step()
+            await self.book_last_calls(loop)
             await self.save(state)
             with contextlib.suppress(asyncio.CancelledError):
                 task.exception()
@@ -163,6 +164,11 @@ class Session:
             self.loop.model.cancelled = True
             self._serving.cancel()
 
+    async def book_last_calls(self, loop: Loop) -> None:
+        """Before closing: stop a ping, and hear what it and any interrupted call have used."""
+        self._keeping.cancel()
+        await workflow.wait_condition(lambda: not loop.model.unbooked)
+
     async def save(self, state: State) -> None:
         display.show(state)
         # Earlier answers are in history already, and would be repeated at every turn.
@@ -174,7 +180,7 @@ class Session:
         return False
 
     def is_long(self, patience: int = 1) -> bool:
-        if self.loop is None or self.loop.keep_alive.pinging:
+        if self.loop is None or self.loop.model.unbooked:
             return False
         events = workflow.info().get_current_history_length() - self._opened_at
         return events > patience * self.loop.state.plan.limits.rollover_events
@@ -183,7 +189,7 @@ class Session:
         info = workflow.info()
         if (
             self.loop is None
-            or self.loop.keep_alive.pinging
+            or self.loop.model.unbooked
             or info.get_current_history_length() == self._opened_at
         ):
             return False
