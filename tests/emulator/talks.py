@@ -6,6 +6,7 @@ import anthropic
 import openai
 from google import genai
 from google.oauth2.credentials import Credentials
+from openai.lib.streaming.chat import ChatCompletionStreamState
 
 SYSTEM = "Answer from the handbook. " * 1400
 NO_ROOTS = {"verify": ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)}
@@ -140,7 +141,7 @@ class Chat(Responses):
             "messages": [{"role": "system", "content": self.system}, *self.history],
         } | options
         if self.stream:
-            state = openai.lib.streaming.chat.ChatCompletionStreamState()
+            state = ChatCompletionStreamState()
             usage = {"include_usage": True}
             chunks = list(self.client.chat.completions.create(**request, stream=True, stream_options=usage))
             self.deltas = [
