@@ -6,8 +6,10 @@ import anthropic
 import pytest
 
 from tests.providers.talk import both_ways, loop
+from warmloop.cache.planner import ping_limit
 from warmloop.providers import AnthropicProvider
 from warmloop.providers.errors import TransientError
+from warmloop.records.pauses import Pauses
 from warmloop.testing import Fault, Say
 
 both_routes = pytest.mark.parametrize("name", ["anthropic", "openrouter"])
@@ -158,8 +160,13 @@ async def test_the_vendor_names_the_cause_of_a_miss(emulator, talk, name, cause)
     assert (await chat.turn("And now?")).diagnostic == cause
 
 
-async def test_a_thinking_budget_leaves_no_safe_ping(emulator, talk):
+async def test_a_ping_with_a_thinking_budget_keeps_it_and_is_priced_as_if_it_were_spent(emulator, talk):
     chat = talk("anthropic", model="claude-haiku-4-5", reasoning_effort="high")
     await chat.send()
-    assert emulator.requests[0].json["thinking"] == {"type": "enabled", "budget_tokens": 12_000}
-    assert [tier.renews for tier in chat.traits.tiers] == [False, False]
+    await chat.send(ping=True)
+    real, ping = emulator.requests
+    assert real.json["thinking"] == ping.json["thinking"] == {"type": "enabled", "budget_tokens": 12_000}
+    assert (ping.ping, ping.json["max_tokens"], ping.read) == (True, 12_001, real.input_tokens)
+    assert chat.traits.ping_overhead_tokens == 12_001 * 5
+    tier = chat.traits.tiers[0]
+    assert [ping_limit(chat.traits, tier, size, "approval", Pauses()) for size in (50_000, 150_000)] == [0, 2]

@@ -54,8 +54,7 @@ def build(
         }
     head = with_extra(head, settings.extra_body)
     if request.ping:
-        least = ping_output(settings, model)
-        head["max_tokens"] = count(dig(head, "thinking", "budget_tokens")) + 1 if least is None else least
+        head["max_tokens"] = ping_output(settings, model)
     if stream:
         head["stream"] = True
 
@@ -66,11 +65,11 @@ def build(
     return fields.call("/v1/messages", splice(head, "messages", items), stream, unasked=False)
 
 
-def ping_output(settings: Settings, model: Model) -> int | None:
-    """`max_tokens: 0` is refused with a schema or a forced tool. A thinking budget may be spent in full."""
+def ping_output(settings: Settings, model: Model) -> int:
+    """`max_tokens: 0` is refused with a schema or a forced tool. The limit must exceed a thinking budget."""
     options = with_extra(_options(settings, model), settings.extra_body)
     if dig(options, "thinking", "type") == "enabled":
-        return None
+        return count(dig(options, "thinking", "budget_tokens")) + 1
     forced = dig(options, "tool_choice", "type") in ("any", "tool")
     return 1 if forced or dig(options, "output_config", "format") else 0
 

@@ -65,6 +65,8 @@ class KeepAlive:
                 "purpose": "ping",
                 "prompt": last.call.prompt.at(state.cursor.base),
                 "cache": last.call.cache.model_copy(update={"omit": state.omit}),
+                # A raised limit can raise the thinking budget, which the ping was not priced for.
+                "max_output_tokens": None,
                 "publish_text": False,
                 "voids": 0,
                 "retry_for": slack,

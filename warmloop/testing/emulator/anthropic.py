@@ -128,7 +128,7 @@ class Messages(Protocol):
         self.traits = models.claude(self.model)
         self.window, self.limit = self.traits.window, body["max_tokens"]
         self.stream = bool(body.get("stream")) or "stream" in self.route.get("verb", "")
-        self.exchange.ping = self.limit in (0, 1)
+        self.exchange.ping = self.limit <= (body.get("thinking") or {}).get("budget_tokens", 0) + 1
         default = "adaptive" if self.traits.thinks_by_default else "disabled"
         self.thinking: Json = body.get("thinking") or {"type": default}
         self.thinks = self.thinking["type"] != "disabled"
