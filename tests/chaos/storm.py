@@ -141,7 +141,8 @@ async def check(client, emu, seed, results, ledger, counts):
     problems += [f"{line} ran {count} times" for line, count in charges.items() if count > 1]
 
     steps = defaultdict(list)
-    for exchange in emu.requests:
+    # A kill can fall between a request's headers and its body.
+    for exchange in filter(lambda exchange: exchange.body, emu.requests):
         steps[exchange.prompt.messages[0].text, exchange.prompt.step].append(exchange)
     for key, exchanges in steps.items():
         for first, again in itertools.pairwise(exchanges):
