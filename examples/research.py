@@ -8,15 +8,16 @@ from offline import vendor_or_emulator
 from warmloop import Agent, AgentConfig, Budget, ToolError, tool
 from warmloop.testing import Call, Say
 
-MODULES = ("csv", "json", "tomllib")
+# Rendered up front: sync tools run in parallel threads, and pydoc is not safe there.
+MANUALS = {module: pydoc.plain(pydoc.render_doc(module)) for module in ("csv", "json", "tomllib")}
 
 
 @tool(idempotent=True)
 def read_manual(module: str) -> str:
     """Read the manual of a Python module."""
-    if module not in MODULES:
-        raise ToolError(f"Choose one of: {', '.join(MODULES)}")
-    return pydoc.plain(pydoc.render_doc(module))
+    if module not in MANUALS:
+        raise ToolError(f"Choose one of: {', '.join(MANUALS)}")
+    return MANUALS[module]
 
 
 reader = Agent(
@@ -36,7 +37,7 @@ lead = Agent(
 
 
 async def main() -> None:
-    result = await lead.run(f"Compare these Python modules: {', '.join(MODULES)}.")
+    result = await lead.run(f"Compare these Python modules: {', '.join(MANUALS)}.")
     print(result.output)
     print(f"{result.steps} model calls and {result.usage.input_tokens:,} input tokens, sub-agents included")
 
@@ -45,7 +46,7 @@ def script(prompt):
     if prompt.step:
         return "\n".join(result.splitlines()[0] for result in prompt.results)
     if "reader" in prompt.tools:
-        return Say(calls=[Call("reader", {"prompt": module}) for module in MODULES])
+        return Say(calls=[Call("reader", {"prompt": module}) for module in MANUALS])
     return Say(calls=[Call("read_manual", {"module": prompt.last_user})])
 
 
