@@ -21,7 +21,7 @@ LONG_SECONDS = 300
 KEPT = 32
 """Long pauses remembered of each kind."""
 
-# Of long pauses that end in real coding-agent traces, half do so this many seconds past LONG_SECONDS.
+# Of long pauses that end in real coding-agent traces, about half do so this many seconds past LONG_SECONDS.
 # The power is how closely they keep to that: people vary more than tools. The traces have no approvals.
 _ENDINGS: dict[Wait, tuple[int, float]] = {"tool": (240, 1.25), "turn": (720, 0.7)}
 # The odds that a long pause never ends.
