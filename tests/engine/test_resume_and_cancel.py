@@ -243,6 +243,28 @@ async def test_a_cancelled_call_is_booked_before_its_run_closes(emu, client, kin
     assert (await ledger.read(client, await client.status(id))).usage.input_tokens == sent
 
 
+@pytest.mark.parametrize(
+    "reply", ["An answer", Say(calls=[Call("act", {"n": 1})])], ids=["answer", "approval"]
+)
+async def test_a_reply_that_ends_after_the_cancel_is_booked_and_not_acted_on(emu, client, reply):
+    emu.script, hold = [reply], emu.hold()
+    agent = make_agent(counting([], approval=True), limits=Limits(heartbeat_timeout=3_600))
+    async with serving(client, agent):
+        id = await client.submit(agent.name, "Go")
+        await until(hold.reached.is_set)
+        await client.cancel(id)
+        await client.pending(id)  # The query is answered after the workflow has seen the cancel.
+        hold.release()
+        with pytest.raises(RunCancelled):
+            await asyncio.wait_for(client.result(id), 20)
+        emu.script = ["done"]
+        await client.resume(id)
+        result = await client.result(id)
+    first, again = emu.requests
+    assert (result.output, again.body) == ("done", first.body)
+    assert result.usage.input_tokens == first.input_tokens + again.input_tokens
+
+
 async def test_a_timeout_around_a_conversation_interrupts_its_turn(emu, client):
     hold, agent = emu.hold(), make_agent()
     with pytest.raises(TimeoutError):

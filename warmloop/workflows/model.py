@@ -83,6 +83,8 @@ class Model:
         if call.purpose != "ping":
             self.check_cancelled()
         result = await (_detached(self._book(call)) if self.conversation else self._book(call))
+        if call.purpose != "ping":
+            self.check_cancelled()  # A reply may end before its worker hears of the cancel.
         if isinstance(result, FailureError):
             raise result
         state.step += call.purpose != "ping"
